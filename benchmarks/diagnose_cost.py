@@ -18,8 +18,8 @@ from real_weights import resident
 from torch import nn
 
 import normkit
+from normkit._model.inputs import Example, tensors_in
 from normkit.diagnostics import Monitor
-from normkit.rewrite.example import Example, tensors_in
 from normkit.rewrite.made_up import example_for
 from normkit.rewrite.pretrained import from_pretrained
 

@@ -16,7 +16,7 @@ from term_data import ENGLISH, MULTILINGUAL, CachedEncoder, mentions, read
 from normkit.terms.arrays import sample
 from normkit.terms.encoders import Encoder
 from normkit.terms.inputs import Example, as_examples
-from normkit.terms.mix import Mix
+from normkit.terms.ranker import Mix
 from normkit.terms.tuning import Split, Trial, hold_out_aliases, run
 
 LABELS = ["prior", "exact", "lexical votes", "dense votes"]

@@ -4,7 +4,7 @@ import pytest
 
 from normkit import catalog
 from normkit.cli import main
-from normkit.lab.signals import Signals
+from normkit.lab.train.signals import Signals
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import torch
 
-from normkit.lab.training import Trainer
+from normkit.lab.train.trainer import Trainer
 
 SHORT = {"context": 8, "batch_size": 4, "eval_tokens": 64, "steps": 4, "seeds": 1}
 SHORT |= {"learning_rates": 0.01, "progress": False}

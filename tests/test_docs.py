@@ -21,7 +21,7 @@ from docs_support import PAGES, ROOT, blocks, commands, for_pages, spans
 
 import normkit
 from normkit import cli
-from normkit.lab.settings import MODELS
+from normkit.lab.config import MODELS
 
 # These keywords override an example's own.
 SMALLER = {

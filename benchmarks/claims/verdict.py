@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from normkit.lab.noise import paired_interval
+from normkit.lab.results.stats import paired_interval
 
 HOLDS, FAILS, UNDECIDED = "holds", "does not", "cannot tell at this scale"
 

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 
@@ -15,6 +16,14 @@ def lazy_names(
     Submodules resolve by themselves; ``homes`` maps any other name to the submodule that has it.
     """
     namespace = vars(sys.modules[package])
+
+    class Package(ModuleType):
+        def __setattr__(self, name: str, value: Any) -> None:
+            # Importing ``lab/compare.py`` must not put that module in the place of ``lab.compare``.
+            if not (name in homes and isinstance(value, ModuleType)):
+                super().__setattr__(name, value)
+
+    sys.modules[package].__class__ = Package
 
     def resolve(name: str) -> Any:
         if name in homes:

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from normkit.rewrite import sites, standin
+from normkit._model.detect import sites, standin
 
 _verdicts = {}
 

@@ -7,7 +7,7 @@ from support import HALF_TYPES, TOLERANCE, assert_near
 from torch.utils.flop_counter import FlopCounterMode
 
 from normkit.attention import State
-from normkit.lab.memory import SavedTensors
+from normkit.lab.train.memory import SavedTensors
 
 
 def orders(case):

@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from normkit.rewrite import sites, standin
+from normkit._model.detect import sites, standin
 
 _verdicts = {}
 

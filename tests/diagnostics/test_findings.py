@@ -9,8 +9,9 @@ from diagnostics_support import WIDTH, Transformer, diagnose, ids, mean_square, 
 from torch import nn
 
 import normkit
-from normkit.diagnostics import diagnosis, timing
-from normkit.lab import models
+from normkit.diagnostics import result
+from normkit.diagnostics.observers import timing
+from normkit.lab.models import building
 
 FAULTS = {}
 
@@ -114,7 +115,9 @@ def follow(monkeypatch):
 
     def build_all(**given):
         settings = normkit.lab.Settings(**given, blocks=1, width=8)
-        return [models.build(row, settings, 256, 0) for row in models.choices(settings).values()]
+        return [
+            building.build(row, settings, 256, 0) for row in building.choices(settings).values()
+        ]
 
     monkeypatch.setattr(normkit.lab, "compare", build_all)
     return lambda finding, model, example: eval(
@@ -139,7 +142,7 @@ def test_a_planted_fault_is_the_first_finding_and_its_call_runs(kind, follow):
 
 def test_every_rule_is_tested_here():
     apart = {"running_statistics", "float16_squares", "slow_norms"}
-    assert {rule.__name__ for rule in diagnosis._RULES} == FAULTS.keys() | apart
+    assert {rule.__name__ for rule in result._RULES} == FAULTS.keys() | apart
 
 
 def test_a_lower_eps_cures_its_finding(follow):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import importlib
 import random
 import weakref
 
@@ -14,7 +15,6 @@ from rewrite_support import snapshot
 from torch import nn
 
 import normkit
-from normkit.diagnostics import examining
 
 
 class Restless(nn.Module):
@@ -90,9 +90,10 @@ def held_bytes(root):
 
 
 def test_memory_does_not_grow_with_the_batches(monkeypatch):
-    measurements, real = [], examining.Measurement
+    module = importlib.import_module("normkit.diagnostics.diagnose")
+    measurements, real = [], module.Measurement
     monkeypatch.setattr(
-        examining,
+        module,
         "Measurement",
         lambda *args, **options: measurements.append(real(*args, **options)) or measurements[0],
     )

@@ -21,7 +21,7 @@ from support import (
 import normkit
 from normkit import functional
 from normkit.catalog import lookup
-from normkit.lab.memory import SavedTensors
+from normkit.lab.train.memory import SavedTensors
 
 # Around the lengths of a vector, of a prefetched stretch and of a block of a sum.
 WIDTHS = st.integers(3, 70) | st.sampled_from([127, 128, 129, 768, 1023, 1025, 2500])

@@ -8,7 +8,7 @@ import pytest
 
 from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
 from normkit.kernels.cpu import jit, runs, squashing
-from normkit.kernels.cpu.maps import standard, sweeps
+from normkit.kernels.cpu.vision import standard, sweeps
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 

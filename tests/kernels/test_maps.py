@@ -22,7 +22,7 @@ from torch import nn
 
 import normkit
 from normkit.errors import BackendError
-from normkit.kernels.cpu.maps import sweeps
+from normkit.kernels.cpu.vision import sweeps
 
 
 class WithMask(nn.Module):

@@ -15,7 +15,7 @@ from support import assert_near
 import normkit
 from normkit import NormkitError
 from normkit.lab import Comparison, Settings, compare
-from normkit.lab.architecture import Architecture
+from normkit.lab.models.architecture import Architecture
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}
 QWEN = LLAMA | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16}

@@ -10,10 +10,10 @@ import torch
 from support import assert_near, randomized
 
 import normkit
-from normkit.lab.speed.cases import CASES
-from normkit.lab.speed.results import Benchmark, Setup, Timing
-from normkit.lab.speed.turns import take_turns
-from normkit.lab.speed.workload import Workload
+from normkit.lab.bench.cases import CASES
+from normkit.lab.bench.results import Benchmark, Setup, Timing
+from normkit.lab.bench.turns import take_turns
+from normkit.lab.bench.workload import Workload
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

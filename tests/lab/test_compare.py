@@ -13,9 +13,10 @@ from lab_support import outcomes
 
 import normkit
 from normkit import NormkitError
-from normkit.lab import Comparison, compare, folder
-from normkit.lab.corpus import Corpus
-from normkit.lab.training import Trainer
+from normkit.lab import Comparison, compare
+from normkit.lab.data.corpus import Corpus
+from normkit.lab.results import folder
+from normkit.lab.train.trainer import Trainer
 
 TINY = {"blocks": 1, "width": 16, "context": 16, "batch_size": 8, "eval_tokens": 512}
 QUICK = TINY | {"norms": "rmsnorm,dyt", "steps": 4, "seeds": 2, "learning_rates": [0.003, 0.03]}

@@ -18,10 +18,11 @@ from lab_support import TINY
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from normkit import NormkitError
-from normkit.lab import GPT, Comparison, compare, token_file, tokenizing
-from normkit.lab.corpus import Corpus
-from normkit.lab.tokenizing import HubTokenizer, Tokenizer
-from normkit.lab.training import Trainer
+from normkit.lab import GPT, Comparison, compare
+from normkit.lab.data import token_file, tokenizing
+from normkit.lab.data.corpus import Corpus
+from normkit.lab.data.tokenizing import HubTokenizer, Tokenizer
+from normkit.lab.train.trainer import Trainer
 
 UNSPACED = "".join(Random(0).choices("数据的归一化没有空格。", k=3000))
 TEXT = f"{token_file._built_in_text()[:30_000]}{UNSPACED} The end."

@@ -12,10 +12,10 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import normkit
 from normkit.attention import rotary
 from normkit.lab import GPT
-from normkit.lab.corpus import Corpus
-from normkit.lab.noise import paired_interval, t_critical
-from normkit.lab.summary import summarize
-from normkit.lab.training import schedule
+from normkit.lab.data.corpus import Corpus
+from normkit.lab.results.stats import paired_interval, t_critical
+from normkit.lab.results.summary import summarize
+from normkit.lab.train.trainer import schedule
 
 
 @for_methods("per_token")

@@ -12,7 +12,7 @@ from PIL import Image
 import normkit
 from normkit import NormkitError
 from normkit.lab import Comparison, ResNet, ViT, compare
-from normkit.lab.images import Images
+from normkit.lab.data.images import Images
 
 TINY = {"image_size": 8, "blocks": 1, "width": 16, "batch_size": 8, "seeds": 1, "progress": False}
 ONE_STEP = TINY | {"steps": 1, "learning_rates": 0.003}
@@ -198,7 +198,7 @@ def test_too_few_or_too_many_images_are_refused(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "down")
     with pytest.raises(NormkitError, match="needs two or more"):
         Images(tmp_path, 8)
-    monkeypatch.setattr("normkit.lab.images.MAX_BYTES", 100)
+    monkeypatch.setattr("normkit.lab.data.images.MAX_BYTES", 100)
     with pytest.raises(NormkitError, match="pass the limit"):
         Images(tmp_path, 8)
 

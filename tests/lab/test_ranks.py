@@ -22,7 +22,7 @@ from support import run_python
 import normkit
 from normkit.lab import Comparison, compare
 from normkit.lab.distributed import launching
-from normkit.lab.signals import Signals
+from normkit.lab.train.signals import Signals
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, on the interface lo")
 

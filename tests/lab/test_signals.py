@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 import normkit
-from normkit.lab import Comparison, compare, signals
-from normkit.lab.history import Score
-from normkit.lab.training import Trainer
+from normkit.lab import Comparison, compare
+from normkit.lab.train import signals
+from normkit.lab.train.history import Score
+from normkit.lab.train.trainer import Trainer
 
 pytestmark = pytest.mark.signals
 
@@ -24,7 +25,7 @@ def test_the_curves_are_those_of_the_trained_model_on_its_last_batch(monkeypatch
 
     monkeypatch.setattr(Trainer, "step", step)
     monkeypatch.setattr(Trainer, "evaluate", lambda *arguments: Score(1.0, 0.0))
-    monkeypatch.setattr("normkit.lab.training._CLIP", 0.01)
+    monkeypatch.setattr("normkit.lab.train.trainer._CLIP", 0.01)
     compare(norms="srmsnorm", **QUICK).to_json(tmp_path / "results.json")
     curves = Comparison.load(tmp_path).runs[0]["curves"]
 

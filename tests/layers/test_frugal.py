@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import normkit
 from normkit import functional
-from normkit.lab.memory import SavedTensors
+from normkit.lab.train.memory import SavedTensors
 
 PAIRS = [("ms_layernorm", torch.nn.LayerNorm), ("ms_rmsnorm", torch.nn.RMSNorm)]
 

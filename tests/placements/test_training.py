@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from normkit.lab import GPT
-from normkit.lab.design import MLP
+from normkit.lab.models.design import MLP
 from normkit.nn import placement
 from normkit.weights import TargetVariance
 

@@ -1,6 +1,7 @@
 """``normkit link``, as an analyst meets it."""
 
 import csv
+import importlib
 import json
 import runpy
 import sys
@@ -11,7 +12,7 @@ import pytest
 from support import run_python
 
 from normkit import NormkitError
-from normkit.terms import Linker, extras, link_file, lookup
+from normkit.terms import Linker, cache, extras, link_file
 from normkit.terms.files import read_examples, read_vocabulary
 
 FILES = {
@@ -118,12 +119,12 @@ def test_an_index_is_reused_until_the_vocabulary_changes(command):
 def test_repeats_are_looked_up_once_and_a_full_cache_changes_nothing(monkeypatch):
     texts = ["nurses", "head cook", "software dev", "x" * 200] * 50
     Path("jobs.txt").write_text("\n".join(texts))
-    monkeypatch.setattr("normkit.terms.linking._BATCH_ROWS", 3)
+    monkeypatch.setattr(importlib.import_module("normkit.terms.link_file"), "_BATCH_ROWS", 3)
     options = {"vocabulary": "vocabulary.csv", "encoder": None, "overwrite": True}
     assert link_file("jobs.txt", "out.csv", **options).lookups == 4
     ids = written("match_id")
     assert ids[:3] == ["NA", "007", "3"]
-    monkeypatch.setattr(lookup, "CACHED_MATCHES", 2)
+    monkeypatch.setattr(cache, "CACHED_MATCHES", 2)
     assert link_file("jobs.txt", "out.csv", **options).lookups > 4
     assert written("match_id") == ids
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from terms_support import JOBS, WordVectors, garbled, made_up_vocabulary, made_up_words
 
-from normkit.terms import Linker, mix, tuning
+from normkit.terms import Linker, ranker, tuning
 from normkit.terms.inputs import Example
 
 VOCABULARY = made_up_vocabulary(150)
@@ -68,9 +68,9 @@ def test_the_fit_is_scikit_learns_logistic_regression():
     x /= np.sqrt((x**2).mean(axis=0))
     hit = random.random(3000) < 1 / (1 + np.exp(-x @ [1, -2, 0]))
     features = {name: np.stack([x[:, i], 0 * x[:, i]], 1) for i, name in enumerate("abc")}
-    fitted = mix._fit(features, np.stack([hit, ~hit], 1), {})
+    fitted = ranker._fit(features, np.stack([hit, ~hit], 1), {})
     # Centred over its two options, a feature has a variance of 1/4.
-    strength = 4 * mix._PRIOR_SPREAD**2
+    strength = 4 * ranker._PRIOR_SPREAD**2
     theirs = LogisticRegression(C=strength, fit_intercept=False, tol=1e-8).fit(x, hit)
     assert_allclose(list(fitted.values()), theirs.coef_[0], atol=0.01)
 

@@ -14,10 +14,10 @@ from PIL import Image
 import normkit
 from normkit import NormkitError
 from normkit.lab import Search, search_evonorm
-from normkit.lab.evolution.breeding import Candidate, pareto_front, propose, random_graph
-from normkit.lab.evolution.judging import Judge, Rejected, Trial
-from normkit.lab.evolution.settings import SearchSettings
-from normkit.lab.images import Images
+from normkit.lab.data.images import Images
+from normkit.lab.evonorm_search.breeding import Candidate, pareto_front, propose, random_graph
+from normkit.lab.evonorm_search.judging import Judge, Rejected, Trial
+from normkit.lab.evonorm_search.settings import SearchSettings
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "search-v1.json"
 SMALL = {"image_size": 9, "width": 4, "num_groups": 2, "batch_size": 8, "anchors": "mobilenet"}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import normkit
-from normkit.lab.corpus import Corpus
+from normkit.lab.data.corpus import Corpus
 
 from .. import data
 from ..training import Batch, fit, mean_loss

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import normkit
 from normkit import adapt
-from normkit.lab.images import Images
+from normkit.lab.data.images import Images
 from normkit.report.terminal import say
 
 from ..experiment import Findings

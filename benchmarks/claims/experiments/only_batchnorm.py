@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import normkit
-from normkit.lab.images import Images
+from normkit.lab.data.images import Images
 
 from ..experiment import Findings
 from ..training import accuracy, fit, mean_loss

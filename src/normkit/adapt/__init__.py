@@ -1,19 +1,19 @@
 """Adapting a trained model through its norms. Whatever changes a model can be undone."""
 
-from normkit.adapt.alpha import alpha_bn, core_loss
-from normkit.adapt.balancing import adab2n
-from normkit.adapt.bias_correction import correct_bias
-from normkit.adapt.domains import Domains
-from normkit.adapt.equalizing import equalize
-from normkit.adapt.freezing import train_only_norms
-from normkit.adapt.per_task import PerTask, per_task_norms
-from normkit.adapt.recalibration import adabn
-from normkit.adapt.reestimation import reestimate, synthesize
-from normkit.adapt.renormalizing import renormalize
-from normkit.adapt.replacement import Replacement, replace_gradually
-from normkit.adapt.source_free import SourceFree, source_free_bn
-from normkit.adapt.tasks import end_task, task_ids
-from normkit.adapt.tweaking import tweak_norms
+from normkit.adapt.continual.adab2n import adab2n
+from normkit.adapt.continual.task_norms import PerTask, per_task_norms
+from normkit.adapt.continual.tasks import end_task, task_ids
+from normkit.adapt.domain.adabn import adabn
+from normkit.adapt.domain.alpha_bn import alpha_bn, core_loss
+from normkit.adapt.domain.domains import Domains
+from normkit.adapt.domain.source_free_bn import SourceFree, source_free_bn
+from normkit.adapt.freeze import train_only_norms
+from normkit.adapt.repair import renormalize
+from normkit.adapt.replace import Replacement, replace_gradually
+from normkit.quantization.bias_correction import correct_bias
+from normkit.quantization.bn_reestimation import reestimate, synthesize
+from normkit.quantization.equalization import equalize
+from normkit.quantization.norm_tweaking import tweak_norms
 
 __all__ = [
     "Domains",

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.data import Dataset
 
+from normkit._model.inputs import Example, tensors_in
+from normkit._model.wrappers import accepts, check_model, looks_split
 from normkit.errors import InputError, RewriteError
 from normkit.nn import masks
 from normkit.nn.running import RunningNorm
-from normkit.rewrite.example import Example, tensors_in
-from normkit.rewrite.given import accepts, check_model, looks_split
 
 _LABELS = ("label", "labels")
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.detect.usage import around_forward
+from normkit._model.inputs import Example
 from normkit.adapt.batches import padding_of, real_rows
 from normkit.errors import RewriteError
-from normkit.rewrite.example import Example
-from normkit.rewrite.watching import around_forward
 
 SAMPLE_SIZE = 2048
 _FACTORS = (0.0, *(2.0 ** (half / 2) for half in range(-28, 29)))

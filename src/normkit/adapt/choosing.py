@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from normkit._model.detect.sites import Site
 from normkit.errors import RewriteError
-from normkit.rewrite.sites import Site
 
 
 def sift(

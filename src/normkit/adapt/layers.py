@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from torch import nn
 
+from normkit._model.detect.sites import Site
+from normkit._model.select import Where, select
+from normkit._model.trace.graph import Blocked, Call, Node
+from normkit._model.trace.linears import Linear, as_linear
+from normkit._model.trace.traced_model import Survey
 from normkit.adapt.choosing import nothing_to_adapt
-from normkit.rewrite.absorbing import Layer, editable_layers
-from normkit.rewrite.graph import Blocked, Call, Node
-from normkit.rewrite.linears import Linear, as_linear
-from normkit.rewrite.selection import Where, select
-from normkit.rewrite.sites import Site
-from normkit.rewrite.survey import Survey
+from normkit.rewrite.absorption import Layer, editable_layers
 
 WANTED = "linear layer or convolution that can be corrected"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from normkit._model.detect.standin import named_tensors
+from normkit._model.undo import Journal
 from normkit.errors import RewriteError
 from normkit.rewrite.changes import Changes
-from normkit.rewrite.journal import Journal
-from normkit.rewrite.standin import named_tensors
 
 
 class Adaptation:

@@ -9,7 +9,7 @@ import typer
 
 from normkit import catalog
 from normkit.errors import NormkitError, OptionError
-from normkit.lab.settings import MODELS, Settings
+from normkit.lab.config import MODELS, Settings
 
 _UNSET = {"learning_rates": "each optimizer's own", "tokenizer": "a token is a byte"}
 _SECONDS_TO_BE_STOPPED = 20
@@ -106,9 +106,9 @@ def compare(
 ) -> None:
     """Train a model under several norms and compare them. Run it again to resume."""
     from normkit import lab
-    from normkit.lab import presentation
     from normkit.lab.distributed.launching import launched_rank
-    from normkit.lab.results import REPORT_FILE
+    from normkit.lab.results import presentation
+    from normkit.lab.results.comparison import REPORT_FILE
     from normkit.report import terminal
 
     _refuse_stray_variants(data or [])

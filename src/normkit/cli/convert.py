@@ -46,10 +46,10 @@ def convert(
         raise FileError(f"{output} is the input. Choose another folder for the result.")
 
     from normkit import catalog, rewrite
+    from normkit._model.inputs import Example
     from normkit.report import terminal
-    from normkit.rewrite import pretrained, storage
+    from normkit.rewrite import pretrained, serialization
     from normkit.rewrite.changes import Baseline
-    from normkit.rewrite.example import Example
     from normkit.rewrite.made_up import example_for
 
     steps: dict[str, Any] = {"to_rmsnorm": rewrite.to_rmsnorm} if to_rmsnorm else {}
@@ -61,12 +61,12 @@ def convert(
         )
     steps |= {"fold": rewrite.fold} if fold else {}
     steps |= {"accelerate": rewrite.accelerate} if accelerate else {}
-    storage.check_destination(output, overwrite=overwrite)
+    serialization.check_destination(output, overwrite=overwrite)
 
     if not quiet:
         terminal.say(f"Loading {model}")
     with pretrained.without_progress_bars(quiet):
-        network = storage.load_any(model, trust_remote_code=trust_remote_code)
+        network = serialization.load_any(model, trust_remote_code=trust_remote_code)
     example = example_for(network)
     baseline = Baseline(network, [Example.of(example_for(network, seed=1))])
     before = _milliseconds(network, example)

@@ -44,13 +44,13 @@ def diagnose(
         _check_output(output, [Path(model), text, images], overwrite)
 
     from normkit import diagnostics
-    from normkit.diagnostics import presentation
+    from normkit.diagnostics import report
     from normkit.diagnostics.samples.batches import Limits
     from normkit.diagnostics.samples.choice import batches_for
     from normkit.diagnostics.samples.images import list_images
     from normkit.diagnostics.samples.text import load_text
     from normkit.report import terminal
-    from normkit.rewrite import pretrained, storage
+    from normkit.rewrite import pretrained, serialization
 
     notes: list[str] = []
     content = load_text(text, notes.append) if text else None
@@ -58,7 +58,7 @@ def diagnose(
     if not quiet:
         terminal.say(f"Loading {model}")
     with pretrained.without_progress_bars(quiet):
-        network = storage.load_any(model, trust_remote_code=trust_remote_code)
+        network = serialization.load_any(model, trust_remote_code=trust_remote_code)
     if float32:
         network.float()
     limits = Limits(length, batch_size, batches)
@@ -73,7 +73,7 @@ def diagnose(
         typer.echo(json.dumps(diagnosis.to_dict(), indent=1))
     else:
         written = ["", f"Report: {output}"] if output else []
-        terminal.show_sections([*presentation.sections(diagnosis), *written])
+        terminal.show_sections([*report.sections(diagnosis), *written])
 
 
 def _check_output(output: Path, inputs: list[Path | None], overwrite: bool) -> None:

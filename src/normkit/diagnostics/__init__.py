@@ -1,9 +1,9 @@
 """Measurements of a model's signal, once or during training, with no code for an architecture."""
 
-from normkit.diagnostics.diagnosis import Diagnosis
-from normkit.diagnostics.examining import diagnose
-from normkit.diagnostics.findings import Finding
+from normkit.diagnostics.checks.findings import Finding
+from normkit.diagnostics.diagnose import diagnose
 from normkit.diagnostics.monitor import Monitor
-from normkit.diagnostics.outliers import Thresholds
+from normkit.diagnostics.observers.outliers import Thresholds
+from normkit.diagnostics.result import Diagnosis
 
 __all__ = ["Diagnosis", "Finding", "Monitor", "Thresholds", "diagnose"]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from normkit.diagnostics.tokens import Grid, Tokens
+from normkit._model.inputs import Example
+from normkit.diagnostics.statistics.tokens import Grid, Tokens
 from normkit.errors import InputError
 from normkit.functional.statistics import widen
-from normkit.rewrite.example import Example
 
 _MASKS = re.compile(r"(\w+_)?(attention|padding)_mask|mask")
 _DECODER = re.compile(r"decoder_|tgt|labels$")

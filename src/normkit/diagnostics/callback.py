@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers import TrainerCallback
 
-from normkit.rewrite.example import Example
+from normkit._model.inputs import Example
 
 if TYPE_CHECKING:
     from normkit.diagnostics.monitor import Monitor

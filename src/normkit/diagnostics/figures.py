@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from normkit.diagnostics.presentation import block_rows
-from normkit.diagnostics.signal import Row
+from normkit.diagnostics.report import block_rows
+from normkit.diagnostics.statistics.signal import Row
 from normkit.report import plots
 
 if TYPE_CHECKING:
-    from normkit.diagnostics.diagnosis import Diagnosis
+    from normkit.diagnostics.result import Diagnosis
 
 
 def figures(diagnosis: Diagnosis) -> dict[str, str]:

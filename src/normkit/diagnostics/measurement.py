@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normkit.diagnostics.anatomy import Anatomy
-from normkit.diagnostics.attention import AttentionGauge
+from normkit._model.inputs import summarize, tensors_in, undisturbed
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.depth import NO_BRANCH, BlockGauge
-from normkit.diagnostics.float16 import FLOAT16_MAX
-from normkit.diagnostics.gradients import Gradients, reported_loss
-from normkit.diagnostics.nonfinite import first_bad_layer, is_spoilt
-from normkit.diagnostics.norms import NormGauge
-from normkit.diagnostics.outliers import Outliers, Thresholds
-from normkit.diagnostics.signal import Row, Signal, ratio
+from normkit.diagnostics.observers.attention import AttentionGauge
+from normkit.diagnostics.observers.depth import NO_BRANCH, BlockGauge
+from normkit.diagnostics.observers.float16 import FLOAT16_MAX
+from normkit.diagnostics.observers.gradients import Gradients, reported_loss
+from normkit.diagnostics.observers.nonfinite import first_bad_layer, is_spoilt
+from normkit.diagnostics.observers.norms import NormGauge
+from normkit.diagnostics.observers.outliers import Outliers, Thresholds
+from normkit.diagnostics.statistics.signal import Row, Signal, ratio
+from normkit.diagnostics.structure.anatomy import Anatomy
 from normkit.diagnostics.taps import After, Call, Key, Taps
 from normkit.errors import InputError, NormkitError
-from normkit.rewrite.example import summarize, tensors_in, undisturbed
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 _Hearer: TypeAlias = Callable[[Call, Batch], After | None]

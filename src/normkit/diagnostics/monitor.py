@@ -7,16 +7,16 @@ from typing import Any
 from torch import nn
 
 from normkit._extras import require
+from normkit._model.detect.sites import find
+from normkit._model.state import left_as_found
+from normkit._model.wrappers import unwrapped
 from normkit._options import whole
-from normkit.diagnostics.anatomy import Anatomy
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.diagnosis import Diagnosis
 from normkit.diagnostics.measurement import Measurement, OtherPath
-from normkit.diagnostics.outliers import Thresholds
-from normkit.diagnostics.presentation import block_rows
-from normkit.diagnostics.state import left_as_found
-from normkit.rewrite.given import unwrapped
-from normkit.rewrite.sites import find
+from normkit.diagnostics.observers.outliers import Thresholds
+from normkit.diagnostics.report import block_rows
+from normkit.diagnostics.result import Diagnosis
+from normkit.diagnostics.structure.anatomy import Anatomy
 
 _OF_BLOCKS = (
     *("variance", "variance_without_first", "mean", "peak", "branch_ratio"),

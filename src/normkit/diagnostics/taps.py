@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normkit.rewrite.watching import NORM_FUNCTIONS, around_forward
+from normkit._model.detect.usage import NORM_FUNCTIONS, around_forward
 
 
 class Key(NamedTuple):

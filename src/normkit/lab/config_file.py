@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from normkit.errors import FileError
-from normkit.lab.settings import MODELS
+from normkit.lab.config import MODELS
 from normkit.tables.text import read_text
 
 

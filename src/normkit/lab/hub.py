@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from normkit._extras import require
+from normkit._model.inputs import summarize
 from normkit.errors import FileError
-from normkit.rewrite.example import summarize
 from normkit.tables.text import read_text
 
 _CONFIG_FILE, _MOST_CONFIG_BYTES = "config.json", 1 << 24

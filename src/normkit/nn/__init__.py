@@ -26,19 +26,19 @@ if TYPE_CHECKING:  # type checkers cannot read the records
     from normkit.nn.frozen import *  # noqa: F403
     from normkit.nn.frugal import *  # noqa: F403
     from normkit.nn.gated import *  # noqa: F403
-    from normkit.nn.maps.batch import *  # noqa: F403
-    from normkit.nn.maps.divisive import *  # noqa: F403
-    from normkit.nn.maps.ela import *  # noqa: F403
-    from normkit.nn.maps.evonorm import *  # noqa: F403
-    from normkit.nn.maps.positional import *  # noqa: F403
-    from normkit.nn.maps.region import *  # noqa: F403
-    from normkit.nn.maps.standard import *  # noqa: F403
-    from normkit.nn.maps.style import *  # noqa: F403
     from normkit.nn.online import *  # noqa: F403
     from normkit.nn.rescaling import *  # noqa: F403
     from normkit.nn.smoothed import *  # noqa: F403
     from normkit.nn.squashing import *  # noqa: F403
     from normkit.nn.standard import *  # noqa: F403
+    from normkit.nn.vision.batch import *  # noqa: F403
+    from normkit.nn.vision.divisive import *  # noqa: F403
+    from normkit.nn.vision.ela import *  # noqa: F403
+    from normkit.nn.vision.evonorm import *  # noqa: F403
+    from normkit.nn.vision.positional import *  # noqa: F403
+    from normkit.nn.vision.region import *  # noqa: F403
+    from normkit.nn.vision.standard import *  # noqa: F403
+    from normkit.nn.vision.style import *  # noqa: F403
 else:
     __all__ = [
         "Block",

@@ -9,12 +9,12 @@ from normkit._options import flag, share, whole
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.checks import check_groups
-from normkit.functional.maps import statistics
-from normkit.functional.maps.statistics import Over, affine, per_channel
+from normkit.functional.vision import statistics
+from normkit.functional.vision.statistics import Over, affine, per_channel
 from normkit.nn.base import Device, DType
 from normkit.nn.graph import Graph
-from normkit.nn.maps.base import MapNorm
 from normkit.nn.passes import is_repeat
+from normkit.nn.vision.base import MapNorm
 
 S0 = "x*sigmoid(v1*x)/std_g(x)"
 B0 = "x/max(std_nhw(x);v1*x+std_hw(x))"

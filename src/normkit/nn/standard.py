@@ -10,9 +10,9 @@ from normkit._options import flag, real, whole
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_groups, check_input
-from normkit.functional.maps.standard import over_channels, takes_planes
 from normkit.functional.shortcut import shortcut
 from normkit.functional.standard import CASTS, Cast, check_residual, plan
+from normkit.functional.vision.standard import over_channels, takes_planes
 from normkit.nn.base import Device, DType, Norm, TokenNorm, attribute, keep_channels_last
 from normkit.nn.sharding import accepts_shards
 

@@ -1,13 +1,13 @@
 """Finding and changing the norms of any model, with no code for a particular architecture."""
 
-from normkit.rewrite.accelerating import accelerate
+from normkit._model.detect.sites import Site, find
+from normkit.rewrite.accelerate import accelerate
 from normkit.rewrite.changes import Changes
-from normkit.rewrite.converting import to_rmsnorm
-from normkit.rewrite.folding import fold
-from normkit.rewrite.placing import add_branch_norms, scale_by_depth
-from normkit.rewrite.sites import Site, find
-from normkit.rewrite.storage import load, save
-from normkit.rewrite.swapping import swap
+from normkit.rewrite.fold import fold
+from normkit.rewrite.placements import add_branch_norms, scale_by_depth
+from normkit.rewrite.serialization import load, save
+from normkit.rewrite.swap import swap
+from normkit.rewrite.to_rmsnorm import to_rmsnorm
 
 __all__ = [
     "Changes",

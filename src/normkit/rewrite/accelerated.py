@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
+from normkit._model.detect.spec import Behaviour, apply_tail, member
+from normkit._model.detect.usage import sole_input
 from normkit.functional.backend import current_backend, fall_back
 from normkit.functional.shortcut import shortcut
 from normkit.functional.standard import plan
 from normkit.nn.base import attribute
 from normkit.rewrite.accelerated_maps import leaves_to_torch, run_map_kernel
-from normkit.rewrite.behaviour import Behaviour, apply_tail, member
-from normkit.rewrite.watching import sole_input
 
 # The values from which our LayerNorm overtakes torch's. Inside a model our Python runs from cold
 # caches, at several times its cost in a loop, so this lies well above where the two meet alone.

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor, nn
 
+from normkit._model.detect.spec import Behaviour, Rounding, apply_tail, member
 from normkit.functional.backend import current_backend
-from normkit.functional.maps.dispatch import positions
-from normkit.functional.maps.standard import (
+from normkit.functional.vision.dispatch import positions
+from normkit.functional.vision.standard import (
     CHANNELS_LAST,
     group_norm,
     outruns_torch,
     over_channels,
     takes_planes,
 )
-from normkit.rewrite.behaviour import Behaviour, Rounding, apply_tail, member
 
 # torch's channels-last GroupNorm vectorizes within a group, and is slow if that has fewer channels.
 # On planes of this many positions its forward takes another way, which is fast.

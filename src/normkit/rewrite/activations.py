@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._model.detect.sites import Site, from_torch
+from normkit._model.detect.standin import attempt, own_class, stand_in
+from normkit._model.detect.usage import around_forward, sole_input
+from normkit._model.inputs import Example, undisturbed
+from normkit._model.trace.graph import Blocked, Graph, Node
+from normkit._model.trace.recording import record
 from normkit.errors import RewriteError
 from normkit.nn.base import Norm
-from normkit.rewrite.example import Example, undisturbed
-from normkit.rewrite.graph import Blocked, Graph, Node
 from normkit.rewrite.hooks import Tail
-from normkit.rewrite.recording import record
-from normkit.rewrite.sites import Site, from_torch
-from normkit.rewrite.standin import attempt, own_class, stand_in
-from normkit.rewrite.watching import around_forward, sole_input
 
 NONE_FOLLOWS = (
     "no ReLU or its like follows it directly. apply_act=True adds one, and apply_act=False keeps "

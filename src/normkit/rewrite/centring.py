@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normkit.rewrite.graph import Blocked, Channels, Node, Ref, Value
-from normkit.rewrite.linears import as_linear
-from normkit.rewrite.sites import Site
-from normkit.rewrite.steps import ZEROS, step_from, step_into
-from normkit.rewrite.survey import Survey, is_matrix, unseen_path
+from normkit._model.detect.sites import Site
+from normkit._model.trace.channelwise import ZEROS, step_from, step_into
+from normkit._model.trace.graph import Blocked, Channels, Node, Ref, Value
+from normkit._model.trace.linears import as_linear
+from normkit._model.trace.traced_model import Survey, is_matrix, unseen_path
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from normkit._model.inputs import Example, relative_error, summarize
+from normkit._model.undo import Journal
 from normkit.errors import RewriteError
 from normkit.report import terminal
 from normkit.report.table import Table
-from normkit.rewrite.example import Example, relative_error, summarize
-from normkit.rewrite.journal import Journal
 
 # The change in output that rounding alone explains, by the coarsest type in use. float64 gets no
 # tighter bound than this because most models' norms drop to float32 inside.

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit import catalog
+from normkit._model.detect.probing import probe
+from normkit._model.detect.spec import Behaviour
+from normkit._model.detect.standin import attributes, named_tensors, own_class
+from normkit._model.undo import Journal
 from normkit.nn.running import RunningNorm
 from normkit.rewrite import hooks
 from normkit.rewrite.accelerated import accelerated_class
 from normkit.rewrite.activations import is_activation, own_activation
-from normkit.rewrite.behaviour import Behaviour
-from normkit.rewrite.journal import Journal
-from normkit.rewrite.probing import probe
-from normkit.rewrite.standin import attributes, named_tensors, own_class
 
 _NOTES = "_normkit_edits"
 _CALL_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_"))]

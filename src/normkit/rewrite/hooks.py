@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.detect.spec import apply_tail
+from normkit._model.detect.usage import sole_input
 from normkit.errors import InputError
-from normkit.rewrite.behaviour import apply_tail
-from normkit.rewrite.watching import sole_input
 
 
 class Folded(nn.Identity):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from normkit._model.inputs import Example, summarize
 from normkit.errors import RewriteError
-from normkit.rewrite.example import Example, summarize
 
 
 def example_for(model: Any, seed: int = 0, length: int = 32) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from normkit._extras import require
+from normkit._model.inputs import Example, summarize
 from normkit.errors import FileError, RewriteError
-from normkit.rewrite.example import Example, summarize
 from normkit.rewrite.made_up import example_for
 
 _COMPANIONS = (

@@ -6,8 +6,8 @@ from normkit._lazy import lazy_names
 
 if TYPE_CHECKING:
     from normkit.terms.encoders import DEFAULT_ENCODER
+    from normkit.terms.link_file import link_file
     from normkit.terms.linker import Linker
-    from normkit.terms.linking import link_file
     from normkit.terms.results import Evaluation, Match
     from normkit.terms.training.encoder import train_encoder
     from normkit.terms.training.reranker import Reranker
@@ -21,7 +21,7 @@ else:
             "Linker": "linker",
             "Match": "results",
             "Reranker": "training.reranker",
-            "link_file": "linking",
+            "link_file": "link_file",
             "train_encoder": "training.encoder",
             "train_reranker": "training.reranking",
         },

@@ -15,7 +15,7 @@ from normkit.terms.extras import sparse
 from normkit.terms.inputs import Example, context_key, key_of
 from normkit.terms.lexical import NgramView, coverage
 from normkit.terms.mentions import expand_abbreviations
-from normkit.terms.slips import MOST_SLIPS, are_slips
+from normkit.terms.typos import MOST_SLIPS, are_slips
 
 View: TypeAlias = NgramView | EmbeddingView
 Query: TypeAlias = tuple[str, str]  # a text with abbreviations spelled out, and its context's key

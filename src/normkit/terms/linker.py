@@ -17,8 +17,8 @@ from normkit.terms.entries import Entries
 from normkit.terms.index import Index, as_query
 from normkit.terms.inputs import Example, Source, as_examples, as_queries, as_vocabulary, key_of
 from normkit.terms.matching import match
+from normkit.terms.rerank import RERANKED, RerankerSource, as_reranker, read_logits, reorder
 from normkit.terms.results import RANKS, Evaluation, Match, rank_of, summarize
-from normkit.terms.second_stage import RERANKED, RerankerSource, as_reranker, read_logits, reorder
 from normkit.terms.tuning import Aliases, Switch, tune
 
 _CHUNK = 2048  # distinct texts looked up at one time

@@ -7,7 +7,7 @@ import numpy as np
 
 from normkit.terms.index import DEPTH, Index, Query
 from normkit.terms.mentions import split_composite
-from normkit.terms.mix import Mix
+from normkit.terms.ranker import Mix
 from normkit.terms.results import Match
 
 

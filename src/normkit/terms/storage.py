@@ -21,7 +21,7 @@ from normkit.terms.encoders import Encoder
 from normkit.terms.entries import Entries
 from normkit.terms.index import Index
 from normkit.terms.lexical import NgramView
-from normkit.terms.mix import Mix
+from normkit.terms.ranker import Mix
 
 FORMAT_VERSION = 1
 _MANIFEST, _TENSORS = "linker.json", "linker.safetensors"

@@ -15,7 +15,7 @@ from normkit.terms.encoders import Encoder
 from normkit.terms.index import Candidates, Index
 from normkit.terms.inputs import Example, key_of
 from normkit.terms.lexical import NgramView
-from normkit.terms.mix import Mix
+from normkit.terms.ranker import Mix
 
 Aliases: TypeAlias = Sequence[tuple[str, str]]
 Switch: TypeAlias = bool | Literal["auto"]

@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
+from normkit._model.inputs import summarize
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.errors import FileError
 from normkit.rewrite import pretrained
-from normkit.rewrite.example import summarize
 from normkit.tables.images import SUFFIXES, open_image, visible_files
 
 

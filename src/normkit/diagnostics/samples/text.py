@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from normkit._model.inputs import summarize
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.errors import FileError
 from normkit.rewrite import pretrained
-from normkit.rewrite.example import summarize
 from normkit.tables.text import read_text
 
 MAX_TEXT_BYTES = 1 << 26

@@ -12,8 +12,8 @@ import torch
 from torch import distributed
 
 from normkit.errors import NormkitError, OptionError
-from normkit.lab.distributed.team import Team
-from normkit.lab.machine import usable_device
+from normkit.lab.distributed.context import Team
+from normkit.lab.train.machine import usable_device
 
 # The leader may tokenize for hours. A process that dies closes its sockets, which ends the wait.
 _PATIENCE = datetime.timedelta(days=7)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from normkit.lab.batches import Batch, Data
-from normkit.lab.distributed.team import Team
+from normkit.lab.data.batches import Batch, Data
+from normkit.lab.distributed.context import Team
 
 
 class Relay:

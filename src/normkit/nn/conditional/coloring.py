@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from normkit._options import real, whole
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
-from normkit.functional.maps import statistics
 from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import widen
+from normkit.functional.vision import statistics
 from normkit.nn.base import Device, DType
 from normkit.nn.conditional.checks import check_condition
 from normkit.nn.conditional.mlp import LeakyMLP
-from normkit.nn.maps.base import ChannelsFirst, like
 from normkit.nn.passes import is_repeat, require_a_graph
 from normkit.nn.sharding import accepts_shards
+from normkit.nn.vision.base import ChannelsFirst, like
 
 
 @register(

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from normkit._options import share, whole
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
-from normkit.functional.maps.statistics import standardize
 from normkit.functional.statistics import widen
+from normkit.functional.vision.statistics import standardize
 from normkit.nn.base import Device, DType
 from normkit.nn.conditional.checks import check_condition
-from normkit.nn.maps.base import ChannelsFirst, convolution, like
 from normkit.nn.sharding import accepts_shards
+from normkit.nn.vision.base import ChannelsFirst, convolution, like
 
 _NORMS = ("batch", "instance")
 

@@ -9,14 +9,14 @@ from normkit._options import real, share
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_axis, check_input
-from normkit.functional.maps import statistics
-from normkit.functional.maps.dispatch import evaluate
 from normkit.functional.statistics import widen
+from normkit.functional.vision import statistics
+from normkit.functional.vision.dispatch import evaluate
 from normkit.kernels import MapKernel
 from normkit.nn.base import Device, DType
 from normkit.nn.conditional.checks import check_condition, check_shape, refuse_where
-from normkit.nn.maps.base import ChannelsFirst, like
 from normkit.nn.sharding import accepts_shards
+from normkit.nn.vision.base import ChannelsFirst, like
 
 
 @register(

@@ -1,0 +1,1 @@
+"""The one way to select from, feed, run, observe and edit a user's model."""

@@ -1,0 +1,1 @@
+"""Finding a model's norms, each recognized by what it computes."""

@@ -1,0 +1,283 @@
+"""``find``: every norm in a model, once."""
+
+import inspect
+import math
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from normkit import catalog
+from normkit._model.detect.probing import Verdict, probe
+from normkit._model.detect.spec import Behaviour
+from normkit._model.detect.standin import fingerprint, named_tensors, own_class
+from normkit._model.detect.usage import Usage, Watch
+from normkit._model.inputs import Example
+from normkit._model.wrappers import check_model
+from normkit.nn.blend import Blend
+from normkit.nn.vision.base import ChannelsFirst
+from normkit.report import terminal
+from normkit.report.table import Table
+from normkit.rewrite.hooks import Folded
+
+HAS_LAYERS = "it has layers of its own inside"
+UNFINISHED = "it is being replaced gradually; call finish() on the replacement first"
+_PROBED_KINDS = ("layernorm", "rmsnorm", "batchnorm", "groupnorm", "instancenorm")
+
+# A name never decides what a module is. It only earns one that was not recognized a mention.
+_NORM_LIKE = re.compile(r"norm(?!al(?!iz))|(?-i:GRN)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One norm in a model.
+
+    Attributes:
+        name: Its name in the model. A functional call is ``"caller.layer_norm()"``.
+        module: The norm, or the module that makes the functional call.
+        kind: A catalogue name, or ``"unknown"``.
+        dim: Its channels; None if neither the module nor an example tells.
+        eps: The eps that it really uses.
+        axis: -1 for channels last, 1 for channels first.
+        reason: Why its kind is unknown.
+        functional: It is a call to a function, which no rewrite can change.
+        behaviour: What probing found: the statistic, ``eps_place``, ``zero_centered``, ``cast``,
+            the output type for each mix of types in ``rounding``, and any activation. None for a
+            layer that is known by its class.
+    """
+
+    name: str
+    module: nn.Module = field(repr=False)
+    kind: str
+    dim: int | None = None
+    eps: float | None = None
+    axis: int = -1
+    reason: str = ""
+    functional: bool = False
+    behaviour: Behaviour | None = field(default=None, repr=False)
+
+    def gain_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
+        """Return the tensors that hold them, as stored."""
+        names = (self.behaviour.gain, self.behaviour.bias) if self.behaviour else ("weight", "bias")
+        tensors = named_tensors(self.module)
+        return tensors.get(names[0] or ""), tensors.get(names[1] or "")
+
+    @property
+    def activation(self) -> str | None:
+        """What the module applies after the norm, if anything."""
+        if self.behaviour is None:
+            return None
+        children = [type(getattr(self.module, name)).__name__ for name in self.behaviour.children]
+        return ", ".join(children) or self.behaviour.activation
+
+
+class Sites(list[Site]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [
+            [site.name, site.kind, str(site.dim or ""), _number(site.eps), _details(site)]
+            for site in self
+        ]
+        return terminal.to_text(Table(["Name", "Kind", "Dim", "Eps", "Details"], rows, (2, 3)))
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def _details(site: Site) -> str:
+    details = [
+        site.reason,
+        "a function call" * site.functional,
+        "channels first" * (site.axis == 1),
+    ]
+    if behaviour := site.behaviour:
+        details += [
+            "gain 1 + weight" * behaviour.zero_centered,
+            "no gain" * (not behaviour.gain),
+            "rounds before the gain" * (behaviour.cast == "before_gain"),
+            "frozen" * behaviour.frozen,
+            f"then {site.activation}" * bool(site.activation),
+        ]
+    return ", ".join(filter(None, details))
+
+
+def find(model: nn.Module, example: Any = None) -> Sites:
+    """Return the model's norms, each recognized by what it computes and not by its class.
+
+    Args:
+        model: Any module. It is left as it was.
+        example: A tensor, a tuple of arguments or a dict of keyword arguments. It shows how each
+            norm is really called, the width of weightless ones, and norms called as functions.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps=1e-3))
+        >>> [(site.name, site.kind, site.dim, site.eps) for site in find(model)]
+        [('1', 'layernorm', 8, 0.001)]
+    """
+    check_model(model)
+    watch = None if example is None else Watch(model, Example.of(example))
+    sites = Sites(_Search(model, watch.usage if watch else {}).below("", model))
+    scopes = [site.name for site in sites]
+    scopes += [
+        name for name, part in model.named_modules() if isinstance(part, ParametrizationList)
+    ]
+    for call in watch.function_calls if watch else ():
+        if not any(within(call.caller, scope) for scope in scopes):
+            name, caller = f"{call.caller}.{call.function}()".lstrip("."), call.caller
+            kind = call.function.replace("_", "")
+            axis = -1 if kind in ("layernorm", "rmsnorm") else 1
+            module = model.get_submodule(caller)
+            sites.append(Site(name, module, kind, call.dim, call.eps, axis, functional=True))
+    return sites
+
+
+def findable() -> list[catalog.Method]:
+    """Return the norms, and those conditional layers and heads that normalize their input."""
+
+    def normalizes(build: Any) -> bool:
+        is_map = isinstance(build, type) and issubclass(build, ChannelsFirst)
+        return is_map or bool(_NORM_LIKE.search(getattr(build, "__name__", "")))
+
+    return [
+        method
+        for method in catalog.methods()
+        if method.is_norm or (method.family in ("conditional", "head") and normalizes(method.build))
+    ]
+
+
+def within(name: str, scope: str) -> bool:
+    """Whether ``name`` is the module ``scope`` or lies inside it."""
+    return not scope or name == scope or name.startswith(scope + ".")
+
+
+class _Search:
+    def __init__(self, model: nn.Module, usage: dict[str, Usage]) -> None:
+        self._usage = usage
+        self._family = re.sub(r"(For[A-Z]\w*|Model)$", "", type(model).__name__)
+        self._visited: set[nn.Module] = set()
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._registered = {method.build: method for method in findable()}
+
+    def below(self, name: str, module: nn.Module) -> Iterator[Site]:
+        """Yield the outermost recognized norms; failing any, the module if it looks like one."""
+        # A parametrization may well normalize, but it acts on a weight.
+        if module in self._visited or isinstance(module, Folded | ParametrizationList):
+            return
+        self._visited.add(module)
+        if isinstance(module, Blend):
+            yield Site(name, module, "unknown", module.dim, reason=UNFINISHED)
+            return
+        site = self._identify(name, module)
+        if site is not None and site.kind != "unknown":
+            yield site
+            return
+        inner = [
+            found
+            for key, child in module.named_children()
+            for found in self.below(f"{name}.{key}".lstrip("."), child)
+        ]
+        has_own_tensors = any("." not in path for path in named_tensors(module))
+        if site is not None and (not inner or (has_own_tensors and not _obstacle(module, True))):
+            yield site
+        yield from inner
+
+    def _identify(self, name: str, module: nn.Module) -> Site | None:
+        kind = own_class(module)
+        method = self._registered.get(kind)
+        if method and method.name not in _PROBED_KINDS and not from_torch(kind):
+            over_tokens = method.family in ("token", "conditional", "head")
+            is_map = isinstance(module, ChannelsFirst) or not over_tokens
+            axis = 1 if is_map or getattr(module, "axis", None) == 1 else -1
+            dim, eps = getattr(module, "dim", None), getattr(module, "eps", None)
+            shapes = self._usage.get(name, Usage()).shapes
+            return Site(name, module, method.name, shapes[0][axis] if shapes else dim, eps, axis)
+
+        label = getattr(module, "original_name", kind.__name__)
+        # In an architecture that is named after its norms, every block's class says "norm".
+        label = label.removeprefix(self._family) if name and list(module.children()) else label
+        named = bool(_NORM_LIKE.search(label))
+        usage = self._usage.get(name)
+        obstacle = _obstacle(module, named)
+        verdict = Verdict(None, obstacle) if obstacle else self._probe(module, usage)
+        behaviour, reason = verdict.behaviour, verdict.reason
+        if behaviour and not method:
+            reason = _doubt(module, behaviour, usage)
+        if behaviour and not reason:
+            dim = math.prod(behaviour.shape) if verdict.width_known else None
+            return Site(
+                name,
+                module,
+                method.name if method and not from_torch(kind) else behaviour.kind,
+                dim,
+                behaviour.eps,
+                behaviour.axis,
+                behaviour=behaviour,
+            )
+        if named or verdict.normalizes:
+            reason = reason or "it does not map one tensor to another of the same shape"
+            return Site(name, module, "unknown", reason=reason)
+        return None
+
+    def _probe(self, module: nn.Module, usage: Usage | None) -> Verdict:
+        seen = usage.shapes[0] if usage and usage.shapes and not named_tensors(module) else None
+        key = (fingerprint(module), seen)
+        if key not in self._verdicts:
+            self._verdicts[key] = probe(module, seen)
+        return self._verdicts[key]
+
+
+def from_torch(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.")
+
+
+def _obstacle(module: nn.Module, named: bool) -> str:
+    """Say why a module is not worth probing, or cannot be."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled with TorchScript"
+    if from_torch(own_class(module)) and not named:
+        return "torch's own, and no norm"
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    children = list(module.children())
+    if children and not own and any(_may_normalize(child) for child in children):
+        return HAS_LAYERS
+    joins_axes = hasattr(module, "normalized_shape") or named
+    for path, tensor in named_tensors(module).items():
+        if nn.parameter.is_lazy(tensor):
+            return "it is lazy, and has no width before its first call: give an example"
+        if tensor.numel() == 0:
+            return "its weights are empty here, as they are when sharded by ZeRO-3"
+        if isinstance(tensor, nn.Parameter) and not tensor.is_floating_point():
+            return "its weights are quantized"
+        if sum(size > 1 for size in tensor.shape) > 1 and ("." in path or not joins_axes):
+            return HAS_LAYERS
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        return "its forward was replaced on the instance"
+    return ""
+
+
+def _may_normalize(child: nn.Module) -> bool:
+    """A mere wrapper is not the site: the child is, and the wrapper's own logic stays."""
+    plain = from_torch(type(child)) and not _NORM_LIKE.search(type(child).__name__)
+    return bool(named_tensors(child)) or not plain
+
+
+def _doubt(module: nn.Module, behaviour: Behaviour, usage: Usage | None) -> str:
+    """Say why real calls may not be the plain ones that were probed."""
+    _, *extras = inspect.signature(own_class(module).forward).parameters.values()
+    names = [p.name for p in extras[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if usage is None:
+        if names:
+            return f"it also takes {', '.join(names)}, and no example shows that left out"
+        return ""
+    if usage.extra_arguments:
+        return "it is called with more than its input"
+    for shape in usage.shapes:
+        if len(shape) not in behaviour.ranks and len(shape) <= 5:
+            return f"it is called on rank {len(shape)}, where it computes something else"
+    return ""

@@ -1,0 +1,136 @@
+"""Each channel's mean and variance over all of the data, while layers are corrected on the way."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit._model.inputs import Example
+from normkit._model.trace.recording import projections_in_sight
+from normkit.adapt.batches import mask_of, padding_of, real_rows
+from normkit.errors import RewriteError
+from normkit.functional.statistics import widen
+from normkit.report.terminal import Progress
+
+
+class Enough(BaseException):
+    """Ends a forward pass that has shown what was wanted of it. No model catches it."""
+
+
+class Gauge:
+    """Pools the values that enter or leave a module. A subclass acts on them in :meth:`correct`.
+
+    Attributes:
+        mean, variance: Of all values so far, in float64. The variance is the biased one.
+    """
+
+    def __init__(self, module: nn.Module, axis: int, *, on_output: bool) -> None:
+        self.module, self.axis, self.on_output = module, axis, on_output
+        self.reset()
+
+    def reset(self) -> None:
+        self.count = 0
+        self.mean = self.variance = torch.zeros((), dtype=torch.float64, device="cpu")
+
+    def add(self, rows: Tensor) -> None:
+        """Unlike an average of batches' variances, this keeps the variance between batches."""
+        variance, mean = (values.cpu().double() for values in self.summarize(rows))
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, mean - self.mean
+        self.variance = self.variance.lerp(variance, share) + share * (1 - share) * shift.square()
+        self.mean = self.mean + share * shift
+
+    def summarize(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.var_mean(widen(rows), 0, correction=0)
+
+    def correct(self, x: Tensor) -> Tensor:
+        """Act on what is known so far, and return what the next layer gets in place of ``x``."""
+        return x
+
+
+def measure(
+    model: nn.Module,
+    gauges: Mapping[str, Gauge],
+    examples: Iterable[Example],
+    *,
+    exact: bool = False,
+    progress: bool,
+) -> list[str]:
+    """Pass the data through the model in eval mode. Name the gauges that it reached, in order.
+
+    In one pass, a gauge sees the earlier ones' corrections as they stand at each batch. With
+    ``exact``, each later gauge then gets a pass of its own, behind their final ones.
+    """
+    examples = list(examples) if exact else examples
+    session = _Session(model, gauges)
+    with Progress(len(gauges) if exact else None, visible=progress) as bar, session.hooks():
+        for index, example in enumerate(examples, 1):
+            bar.update(0, f"Measuring batch {index}")
+            session.run(example)
+        reached = [name for name in session.most_calls if gauges[name].count]
+        for index, name in enumerate(reached[1:] if exact else (), 1):
+            bar.update(index, f"Measuring {name}")
+            gauges[name].reset()
+            session.only = name
+            for example in examples:
+                session.run(example)
+    for name in reached:
+        if gauges[name].count < 2 or not gauges[name].variance.isfinite().all():
+            raise RewriteError(
+                f"Cannot measure {name!r}: it gets inf or NaN, or only one value a channel. Give "
+                "other data, or more. The model is unchanged."
+            )
+    return reached
+
+
+class _Session:
+    def __init__(self, model: nn.Module, gauges: Mapping[str, Gauge]) -> None:
+        self._model, self._gauges = model, gauges
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._padding: Tensor | None = None
+        self.most_calls: collections.Counter[str] = collections.Counter()  # in any one pass
+        self.only: str | None = None
+
+    def hooks(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(projections_in_sight())  # torch's encoder would use nested tensors
+        for name, gauge in self._gauges.items():
+
+            def entering(module: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
+                self._see(name, (*args, *kwargs.values())[0], mask_of(module, args, kwargs))
+
+            def leaving(module: nn.Module, args: Any, output: Tensor, name: str = name) -> Tensor:
+                return self._see(name, output, None)
+
+            stack.enter_context(
+                gauge.module.register_forward_hook(leaving, prepend=True)
+                if gauge.on_output
+                else gauge.module.register_forward_pre_hook(entering, with_kwargs=True)
+            )
+        return stack
+
+    def run(self, example: Example) -> None:
+        self._calls, self._padding = collections.Counter(), padding_of(example)
+        with contextlib.suppress(Enough):
+            example.run_or_explain(self._model)
+        self.most_calls |= self._calls
+
+    def _see(self, name: str, x: Tensor, mask: Tensor | None) -> Tensor:
+        gauge = self._gauges[name]
+        self._calls[name] += 1
+        if self.only in (None, name):
+            rows = real_rows(x, gauge.axis, self._padding if mask is None else mask)
+            if len(rows):
+                gauge.add(rows)
+        x = gauge.correct(x) if gauge.count else x
+        if self.only == name and self._calls[name] == self.most_calls[name]:
+            raise Enough
+        return x
+
+
+def spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Shape one value a channel so that it broadcasts against ``x``."""
+    return vector.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim()))

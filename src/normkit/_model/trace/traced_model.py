@@ -1,0 +1,102 @@
+"""Everything that an exact rewrite knows about a model: its norms, its data flow, and its gaps.
+
+An example cannot vouch for a path that it did not take. Two things stand against that. Variations
+of it, with masks, other sizes or ``inputs_embeds``, are recorded too. And weights that no recording
+used are taken as a sign of a path still unseen.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from normkit._model.detect.sites import HAS_LAYERS, Site, find, within
+from normkit._model.inputs import Example
+from normkit._model.select import obstruction, untouchable
+from normkit._model.trace.graph import Blocked, Graph, Node
+from normkit._model.trace.linears import Owners
+from normkit._model.trace.recording import record
+from normkit._model.trace.variations import variations
+from normkit.nn.running import RunningNorm
+
+
+class Survey:
+    def __init__(self, model: nn.Module, example: Any, *, training: bool = False) -> None:
+        given = Example.of(example)
+        self.model, self.sites = model, find(model, given)
+        self.graph = Graph()
+        self.by_name = {
+            site.name: site
+            for site in self.sites
+            if not site.functional and site.reason != HAS_LAYERS
+        }
+        record(self.graph, model, given, self.by_name)
+        called = [model.get_submodule(name) for name in self.graph.calls]
+        tables = any(isinstance(m, nn.Embedding) and m not in called for m in model.modules())
+        others = variations(model, given, called, self._stream_shapes(), seek_tables=tables)
+        self.examples = [given, *others]
+        for other in others:
+            record(self.graph, model, other, self.by_name)
+        if training:
+            record(self.graph, model, given, self.by_name, training=True)
+        self.owners = Owners(model, obstruction)  # offloading makes new parameters in every pass
+        norms = [self.by_name[name].module for name in self.graph.norms]
+        in_norms = {parameter for norm in norms for parameter in norm.parameters()}
+        rest = (parameter for parameter in self.model.parameters() if parameter not in in_norms)
+        self._unused = [parameter for parameter in rest if not any(self.graph.uses(parameter))]
+
+    def is_table(self, module: str) -> bool:
+        return isinstance(self.model.get_submodule(module), nn.Embedding)
+
+    def _stream_shapes(self) -> list[tuple[int, ...]]:
+        firsts = [nodes[0] for nodes in self.graph.norms.values() if nodes[0].args["inputs"]]
+        return list(
+            dict.fromkeys(node.args["inputs"][0].shape for node in firsts[:1] + firsts[-1:])
+        )
+
+    def calls(self, site: Site) -> list[Node]:
+        """Return a site's recorded calls, or say why they are no basis for a rewrite."""
+        if reason := untouchable(site):
+            raise Blocked(reason)
+        nodes = self.graph.norms.get(site.name)
+        if not nodes:
+            raise Blocked("the example does not call it")
+        if not site.name:
+            raise Blocked("it is the model itself")
+        counts = (1, 2) if isinstance(site.module, RunningNorm) else (1,)  # eval ignores a mask
+        if any(len(node.args["inputs"]) not in counts or len(node.outputs) != 1 for node in nodes):
+            raise Blocked("it is called with more than its input")
+        if any(not node.args["inputs"][0].shape for node in nodes):
+            raise Blocked("its input is not a plain tensor")
+        if any(any(self.graph.uses(parameter)) for parameter in site.module.parameters()):
+            raise Blocked("other code uses its weights")
+        return nodes
+
+    def unused_near(self, modules: Iterable[str], width: int) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the unused parameters that could meet ``width`` channels among these modules."""
+        levels = zip(*(name.split(".") for name in modules), strict=False)
+        shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+        scope = ".".join(names[0] for names in shared)
+        for parameter in self._unused:
+            holder, _ = self.owners.place(parameter)
+            fits = width in parameter.shape or type(parameter) is not nn.Parameter
+            if fits and within(holder, scope):
+                yield holder, parameter
+
+    def last_running(self, module: str) -> str:
+        """Return the innermost module around this one that any recording called."""
+        while module and module not in self.graph.calls:
+            module = module.rpartition(".")[0]
+        return module
+
+
+def is_matrix(parameter: Tensor) -> bool:
+    return sum(size > 1 for size in parameter.shape) > 1
+
+
+def unseen_path(holder: str) -> Blocked:
+    return Blocked(
+        f"the example does not use the weights of {holder or 'the model'!r}, which may lie on "
+        "another path through here; give an example that does"
+    )

@@ -1,0 +1,1 @@
+"""Continual learning: norms that know which task a sample belongs to."""

@@ -1,0 +1,1 @@
+"""Adapting BatchNorm's statistics to a new domain."""

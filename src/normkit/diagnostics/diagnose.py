@@ -1,0 +1,107 @@
+"""``diagnose``: what a model's norms do to its signal."""
+
+import itertools
+from typing import Any
+
+from torch import nn
+
+from normkit._model.state import left_as_found
+from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.variations import runs
+from normkit._model.wrappers import looks_split, unwrapped
+from normkit.diagnostics.batch import Batch, batches_in
+from normkit.diagnostics.measurement import Loss, Measurement
+from normkit.diagnostics.observers.float16 import squares_overflow
+from normkit.diagnostics.observers.norms import site_row
+from normkit.diagnostics.observers.outliers import Thresholds
+from normkit.diagnostics.observers.timing import time_norms
+from normkit.diagnostics.result import Diagnosis
+from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.structure.anatomy import Anatomy, absence_of_norms
+from normkit.diagnostics.structure.rewrites import possible_rewrites
+from normkit.errors import InputError, OptionError
+from normkit.report.terminal import Progress
+
+
+def diagnose(
+    model: nn.Module,
+    example: Any,
+    *,
+    loss: Loss | None = None,
+    training: bool = False,
+    thresholds: Thresholds | None = None,
+    progress: bool = True,
+) -> Diagnosis:
+    """Measure what a model's norms do to its signal, by depth, and say what to do about it.
+
+    Padding is left out, and the model is left as it was found.
+
+    Args:
+        model: Any module.
+        example: A tensor, a tuple of arguments or a dict of keyword arguments. A list, generator
+            or data loader of these is that many batches, in the memory of one. The end of a
+            tuple that is more than ``forward`` takes, such as the targets, only reaches ``loss``.
+            Without ``loss``, a tuple of three or more like tensors, as from ``split``, is batches.
+        loss: ``loss(output, batch)``, for gradient norms. A loss that the model returns itself,
+            as one from transformers does when given ``labels``, needs none.
+        training: Run in training mode, with dropout and batch statistics, and not in eval.
+        thresholds: What counts as a massive activation or an outlier channel.
+        progress: Show a bar in a terminal, or a line now and then in a log.
+
+    Example:
+        >>> model = normkit.lab.GPT("rmsnorm:eps=1.0", blocks=2)
+        >>> diagnosis = diagnose(model, torch.randint(256, (4, 32)))
+        >>> [norm["placement"] for norm in diagnosis.norms]
+        ['pre', 'pre', 'pre', 'pre', 'final']
+        >>> diagnosis.findings[0].kind
+        'eps_dominates'
+    """
+    model = unwrapped(model)
+    if loss is not None and not callable(loss):
+        raise OptionError("loss must be a function of the model's output and the batch.")
+    if loss is None and looks_split(model, example) and len(example) > 2:
+        example = list(example)  # or all but the first would be taken for targets, and left out
+    source, count = batches_in(example)
+    with left_as_found(model), Progress(count, visible=progress) as bar:
+        batches = (Batch(model, given) for given in source)
+        first = next(batches, None)
+        if first is None:
+            raise InputError("The example holds no batch. Give at least one.")
+        bar.update(0, "Tracing the model")
+        anatomy, rewrites = _trace(model, first, training)
+        seconds, by_norm = time_norms(model, anatomy, first, training=training)
+
+        measurement = Measurement(model, anatomy, thresholds or Thresholds(), training=training)
+        for batch in itertools.chain([first], batches):
+            bar.update(measurement.batches, f"Batch {measurement.batches + 1}")
+            measurement.add(batch, loss, gradients=bool(loss) or anatomy.reports_loss)
+        diagnosis = Diagnosis._of(model, measurement)
+
+        for row, call in zip(diagnosis.norms, anatomy.norms, strict=True):
+            row["time_share"] = by_norm.get(call.spot.key, 0.0) / seconds
+            row["squares_overflow_float16"] = squares_overflow(call.site, row["peak"])
+    if not anatomy.norms:
+        diagnosis.notes.append(absence_of_norms(model, anatomy.sites))
+    measured = {row["name"] for row in diagnosis.norms}
+    blank = dict.fromkeys(next(iter(diagnosis.norms), ()))
+    for site in anatomy.sites:
+        if site.name not in measured:
+            placement = "composite" if site.name in anatomy.called else "unused"
+            diagnosis.norms.append(blank | site_row(site) | {"placement": placement})
+    for row in diagnosis.norms:
+        row |= rewrites[row["name"]]
+    diagnosis.time = {"forward_seconds": seconds, "norm_share": sum(by_norm.values()) / seconds}
+    if loss and diagnosis.gradient_norm is None:
+        diagnosis.notes.append("No parameter requires a gradient, so none was measured.")
+    return diagnosis
+
+
+def _trace(model: nn.Module, batch: Batch, training: bool) -> tuple[Anatomy, dict[str, Row]]:
+    """A survey takes a dozen passes, so it gets a corner of the batch wherever that will do."""
+    if runs(model, corner := batch.corner()):
+        survey = Survey(model, corner)
+        anatomy = Anatomy(model, survey.sites, batch, training)
+        if anatomy.called <= survey.graph.calls.keys():  # else an expert was left idle, say
+            return anatomy, possible_rewrites(survey)
+    survey = Survey(model, batch.example)
+    return Anatomy(model, survey.sites, batch, training), possible_rewrites(survey)

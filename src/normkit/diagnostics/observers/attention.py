@@ -1,0 +1,105 @@
+"""The entropy of attention's weights, also where a fused kernel never forms them."""
+
+import functools
+import inspect
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from normkit.diagnostics.batch import Batch
+from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.statistics.sums import Array, to_array
+from normkit.diagnostics.statistics.tokens import Grid
+from normkit.diagnostics.structure.anatomy import Spot
+from normkit.diagnostics.taps import After, Call
+
+# A sample of the queries keeps the cost linear in the length.
+_QUERIES_A_BATCH, _FEWEST_A_SEQUENCE = 128, 8
+_SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+
+
+class AttentionGauge:
+    """``H = -Σ p log p`` over the keys, in nats, as a mean over real queries for each head."""
+
+    def __init__(self, spot: Spot, block: int | None) -> None:
+        self.spot, self.block = spot, block
+        self._entropy: Array = np.zeros(1)
+        self._uniform = self._queries = 0.0
+
+    def hear(self, call: Call, batch: Batch) -> After | None:
+        if call.function is nn.functional.scaled_dot_product_attention:
+            self._add_fused(dict(zip(_SDPA, call.args, strict=False)) | call.kwargs, batch)
+        elif call.function is nn.functional.multi_head_attention_forward:
+            given = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
+            given |= {"need_weights": True, "average_attn_weights": False, "training": False}
+            _, weights = call.function(**given)
+            assert weights is not None
+            self._add_weights(weights, batch)
+        else:
+            return lambda weights: self._add_weights(weights, batch)
+        return None
+
+    def _choose(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Array]:
+        """Return some rows of ``(batch, heads, queries, n)``, their positions and their weights."""
+        if x.dim() == 3:
+            x = x.unflatten(0, (batch.size, -1)) if len(x) % batch.size == 0 else x[:, None]
+        x = x.detach().flatten(1, -3) if x.dim() > 2 else x.detach()[None, None]
+        positions, weights = _spread_queries(batch.grid(len(x), [x.size(2)], self.spot.origins))
+        positions, samples = positions.to(x.device), torch.arange(len(x), device=x.device)
+        rows = x[samples[:, None], :, positions].transpose(1, 2)
+        return rows.float(), positions[:, None, :, None], weights
+
+    def _add_weights(self, weights: Tensor, batch: Batch) -> None:
+        rows, _, counted = self._choose(weights, batch)
+        self._add(rows, (rows > 0).sum(-1), counted)
+
+    def _add_fused(self, given: Row, batch: Batch) -> None:
+        queries, index, counted = self._choose(given["query"], batch)
+        keys = given["key"].detach().float()
+        keys = keys.reshape(len(queries), -1, *keys.shape[-2:])
+        grouped = queries.reshape(*keys.shape[:2], -1, queries.size(-1))  # heads may share keys
+        scale = given.get("scale") or queries.size(-1) ** -0.5
+        with torch.autocast(keys.device.type, enabled=False):
+            scores = (scale * grouped @ keys.mT).view(*queries.shape[:3], -1)
+        if given.get("is_causal"):
+            scores.masked_fill_(torch.arange(keys.size(2), device=keys.device) > index, -math.inf)
+        if (mask := given.get("attn_mask")) is not None:
+            mask = mask.detach().expand(*given["query"].shape[:-1], keys.size(2))
+            mask = self._choose(mask, batch)[0]
+            is_flag = given["attn_mask"].dtype == torch.bool
+            scores = scores.masked_fill_(mask == 0, -math.inf) if is_flag else scores + mask
+        # A mask is -inf, or the lowest number of some type.
+        self._add(scores.softmax(-1), (scores > torch.finfo(torch.float16).min).sum(-1), counted)
+
+    def _add(self, weights: Tensor, visible: Tensor, counted: Array) -> None:
+        entropy = -(weights * weights.clamp_min(1e-30).log_()).sum(-1)
+        choices = to_array(visible.amax(1))
+        counted = counted * (choices > 0)
+        by_head = counted[:, None] * np.where(counted[:, None], to_array(entropy), 0)
+        self._entropy = self._entropy + by_head.sum((0, 2))
+        self._uniform += float((counted * np.log(choices.clip(1))).sum())
+        self._queries += float(counted.sum())
+
+    def row(self) -> Row:
+        count = self._queries or math.nan
+        return {
+            "site": self.spot.key.name,
+            "block": self.block,
+            "entropy": float(self._entropy.mean() / count),
+            "lowest_head_entropy": float(self._entropy.min() / count),
+            "uniform_entropy": self._uniform / count,
+        }
+
+
+@functools.lru_cache(maxsize=2)  # all layers of an encoder, or a decoder, share a grid
+def _spread_queries(grid: Grid) -> tuple[Tensor, Array]:
+    """Return positions that are evenly spread over each sample's real ones, and which to count."""
+    most = max(_FEWEST_A_SEQUENCE, _QUERIES_A_BATCH // len(grid.counts))
+    counts, slots = grid.counts[:, None], np.arange(min(most, grid.counts.max()))
+    ranks = np.where(counts > most, (2 * slots + 1) * counts // (2 * most), slots)
+    real_first = np.argsort(~grid.real, axis=1, kind="stable")
+    positions = np.take_along_axis(real_first, ranks, 1)
+    # A long sequence weighs by all of its queries, and not by the chosen ones.
+    return torch.from_numpy(positions), np.where(slots < counts, np.maximum(counts / most, 1), 0)

@@ -1,0 +1,1 @@
+"""Statistics of activations over any number of batches, without their padding."""

@@ -1,0 +1,1 @@
+"""A model's residual streams, blocks and norm placements, read off its traced graph."""

@@ -1,0 +1,11 @@
+"""Numba kernels over feature maps, contiguous or channels-last.
+
+A method brings *formulas* for one value, over ``lanes``. ``sweeps`` builds the pass over memory
+around each, for any layout and type. ``planes`` runs the passes of a method whose statistics span
+positions (``standard``, ``evonorm``, ``style``), and ``positions`` those of a norm over channels.
+"""
+
+from normkit.kernels.cpu.vision import positions
+from normkit.kernels.cpu.vision.launch import backward, batch_variance, forward
+
+__all__ = ["backward", "batch_variance", "forward", "positions"]

@@ -1,0 +1,1 @@
+"""The reference models, under any norm, placement and attention."""

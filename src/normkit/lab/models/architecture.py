@@ -1,0 +1,213 @@
+"""A language model from a transformers configuration, with its norms swapped."""
+
+import json
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normkit._model.detect.sites import Site, find
+from normkit._model.inputs import summarize
+from normkit.errors import OptionError
+from normkit.lab import hub
+from normkit.lab.config import Settings
+from normkit.lab.models.design import NormPlan
+from normkit.lab.models.seeding import seeded
+
+_EXAMPLE_LENGTH = 8
+
+
+class _Place(NamedTuple):
+    name: str
+    site: str  # as a recipe calls it: "attention", "mlp" or "final"
+    eps: float | None
+
+
+class Architecture:
+    """Builds transformers' own class for a configuration, with random weights in float32.
+
+    Args:
+        configuration: The content of a ``config.json``.
+        vocabulary: The data's, which overrides the configuration's.
+    """
+
+    def __init__(self, configuration: dict[str, Any], settings: Settings, vocabulary: int) -> None:
+        self.configuration, self._name = configuration, settings.model
+        self.version = hub.transformers().__version__
+        self._config = config = self._parsed()
+        self.width, self.heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+        self.blocks = getattr(config, "num_hidden_layers", 1)
+        positions = getattr(config, "max_position_embeddings", None)
+        if positions and 0 < positions < settings.context:
+            raise OptionError(
+                f"The model {self._name} has {positions:,} positions, and context is "
+                f"{settings.context:,}. Lower the context, or raise that limit in its config.json."
+            )
+        self._reads_bytes = settings.tokenizer is None
+        self._length = min(settings.context, _EXAMPLE_LENGTH)
+        for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            number = getattr(config, name, None)
+            if number is not None and not (isinstance(number, int) and number < vocabulary):
+                setattr(config, name, None)
+        config.vocab_size, config.use_cache = vocabulary, False
+        # A value from the file could name a kernel to download and run.
+        config._attn_implementation = config._experts_implementation = None
+
+    def _parsed(self) -> Any:
+        library, kind = hub.transformers(), self.configuration["model_type"]
+        if kind not in library.CONFIG_MAPPING:
+            raise OptionError(
+                f"The model {self._name} is of the type {kind!r}, which transformers "
+                f"{self.version} does not have. A model's own code is never run: upgrade "
+                "transformers, or choose another model."
+            )
+        with tempfile.TemporaryDirectory() as folder:  # only from a file does it read every form
+            Path(folder, "config.json").write_text(json.dumps(self.configuration))
+            try:
+                whole = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:  # each architecture checks its configuration in its own way
+                raise self._unusable(error) from error
+        config = whole.get_text_config()
+        if whole.is_encoder_decoder or type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise OptionError(
+                f"The model {self._name} is of the type {kind!r}, which is no decoder-only "
+                "language model. Choose one that is, such as a llama or a gpt2."
+            )
+        if not isinstance(getattr(config, "hidden_size", None), int):
+            raise OptionError(f"The model {self._name} has no one hidden_size. Choose another.")
+        return config
+
+    def _unusable(self, error: Exception) -> OptionError:
+        cause = summarize(error.__cause__ or error)
+        return OptionError(f"Cannot build the model {self._name} ({cause}). Check its config.json.")
+
+    def _stock(self) -> Any:
+        try:
+            return hub.transformers().AutoModelForCausalLM.from_config(
+                self._config, dtype=torch.float32, trust_remote_code=False
+            )
+        except Exception as error:
+            raise self._unusable(error) from error
+
+    def count_parameters(self) -> int:
+        with torch.device("meta"):
+            return self._stock().num_parameters()
+
+    @cached_property
+    def _survey(self) -> tuple[list[_Place], list[str]]:
+        """Run the model once. Return the norms of its stream, and the names of any others."""
+        with torch.random.fork_rng(devices=[]):
+            model = self._stock().eval()
+        example = torch.arange(self._length)[None] % self._config.vocab_size
+        try:
+            calls = _calls(model, example)
+        except Exception as error:
+            raise self._unusable(error) from error
+        sites = find(model, example)
+        swapped = [site for site in sites if site.name in calls and self._on_stream(model, site)]
+        if not swapped:
+            raise OptionError(
+                f"The model {self._name} has no norm layer over its {self.width} channels that can "
+                "be swapped. `normkit.find` shows what it has."
+            )
+        swapped.sort(key=lambda site: calls.index(site.name))
+        places = [_Place(s.name, _reader(model, s.name, calls), s.eps) for s in swapped]
+        if not any(map(str.isdigit, places[-1].name.split("."))):  # or it belongs to a block
+            places[-1] = places[-1]._replace(site="final")
+        return places, [site.name for site in sites if site not in swapped]
+
+    def _on_stream(self, model: nn.Module, site: Site) -> bool:
+        is_plain = site.kind in ("layernorm", "rmsnorm") and not site.functional
+        parent = site.name.rpartition(".")[0]  # an attention's own are on queries and keys
+        fits = (site.dim, site.axis, site.activation) == (self.width, -1, None)
+        return is_plain and fits and not _is_attention(model, parent)
+
+    def notice(self) -> str:
+        """Say how the model departs from its configuration."""
+        places, others = self._survey
+        notice = f"Each variant replaces {len(places)} norms of {self._name}."
+        if others:
+            notice += f" {len(others)} more, such as {others[0]}, stay as they are."
+        return notice + " It reads bytes, as no tokenizer was given." * self._reads_bytes
+
+    def plan(self, norm: str) -> NormPlan:
+        return NormPlan(norm, self.width, self.heads, for_images=False)
+
+    def build(self, norm: str, seed: int) -> nn.Module:
+        """Return a model whose weights outside the norms only the seed decides."""
+        plan, (places, _) = self.plan(norm), self._survey
+        with torch.random.fork_rng(devices=[]):
+            model = seeded(seed, "model", self._stock)
+            for name, site, eps in places:
+                model.set_submodule(name, seeded(seed, name, plan.build, site, eps))
+            return seeded(seed, "ends", _LanguageModel, model, plan).train()
+
+
+@torch.no_grad()
+def _calls(model: nn.Module, example: Tensor) -> list[str]:
+    """Return the names of the modules that a pass calls, in order."""
+    calls: list[str] = []
+    handles = [
+        module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+        for name, module in model.named_modules()
+    ]
+    model(example)
+    for handle in handles:
+        handle.remove()
+    return calls
+
+
+def _is_attention(model: nn.Module, name: str) -> bool:
+    return type(model.get_submodule(name)).__name__.endswith("Attention")
+
+
+def _reader(model: nn.Module, norm: str, calls: list[str]) -> str:
+    """Return ``"attention"`` if one begins between this norm and the next matrix."""
+    for name in calls[calls.index(norm) + 1 :]:
+        if _is_attention(model, name):
+            return "attention"
+        if any(p.dim() > 1 for p in model.get_submodule(name).parameters(recurse=False)):
+            break
+    return "mlp"
+
+
+class _NormedHead(nn.Module):
+    def __init__(self, head: nn.Linear, norm: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias, self.norm = head.weight, head.bias, norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.norm(self.weight), self.bias)
+
+
+class _LanguageModel(nn.Module):
+    """Maps token ids to logits, as :class:`GPT` does, with what a recipe adds at the two ends."""
+
+    def __init__(self, model: Any, plan: NormPlan) -> None:
+        super().__init__()
+        self.model, table = model, model.get_input_embeddings()
+        self.embedding_norm = plan.build("embedding") if "embedding" in plan.layers else None
+        self.embedding_scale = None
+        if scale := plan.recipe.embedding_scale:
+            own = float(getattr(table, "embed_scale", 1))  # Gemma's table scales by itself
+            self.embedding_scale = nn.Parameter(torch.full((1,), scale / own))
+        table.register_forward_hook(self._embedded)
+        if "head" in plan.layers:
+            head = _NormedHead(model.get_output_embeddings(), plan.build("head"))
+            model.set_output_embeddings(head)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """The largest stack of layers."""
+        stacks = (part for part in self.model.modules() if isinstance(part, nn.ModuleList))
+        return max(stacks, key=lambda s: len([*s.parameters()]), default=nn.ModuleList())
+
+    def _embedded(self, table: nn.Module, arguments: Any, x: Tensor) -> Tensor:
+        x = x if self.embedding_norm is None else self.embedding_norm(x)
+        return x if self.embedding_scale is None else x * self.embedding_scale
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens, return_dict=True).logits

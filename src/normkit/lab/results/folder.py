@@ -1,0 +1,178 @@
+"""The output folder: one comparison at a time, resumed if it is the same one."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from normkit.errors import FileError
+from normkit.lab.config import Settings
+from normkit.lab.data.token_file import IDS_FILE, RECORD_FILE
+from normkit.lab.distributed.context import Team
+from normkit.lab.results.comparison import REPORT_FILE, RESULTS_FILE, Comparison
+from normkit.lab.results.stored import differences
+from normkit.lab.train.checkpoint import CHECKPOINT_FILE, PARTIAL_FILE
+
+_SCRATCH_FOLDER, _LOCK_FILE = "normkit-resume", ".lock"
+_WAY_OUT = "Choose another folder, or start this one afresh with --overwrite."
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the folder and hold it. The system frees the lock if the process is killed.
+
+    A new folder that is still empty at the end is removed again.
+    """
+    lock = filelock.FileLock(folder / _LOCK_FILE)
+    try:
+        created = list(
+            itertools.takewhile(lambda path: not path.exists(), [folder, *folder.parents])
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise FileError(
+            f"Another comparison is running in {folder}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        cause = "a file has that name" if folder.is_file() else error.strerror
+        raise FileError(f"Cannot use {folder} as the output folder: {cause}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with contextlib.suppress(OSError):
+            if created and all(path.name == _LOCK_FILE for path in folder.iterdir()):
+                (folder / _LOCK_FILE).unlink(missing_ok=True)
+                for path in created:
+                    path.rmdir()
+
+
+class OutputFolder:
+    """Every process makes these calls, and only the leader touches the disk.
+
+    Attributes:
+        scratch: The folder for what only an unfinished comparison needs.
+    """
+
+    def __init__(self, path: Path, team: Team) -> None:
+        self._path, self._team = path, team
+        self.scratch = path / _SCRATCH_FOLDER
+
+    @contextlib.contextmanager
+    def held(self, inputs: Iterable[Path]) -> Iterator[None]:
+        def hold() -> None:
+            outputs = {(self._path / name).resolve() for name in (RESULTS_FILE, REPORT_FILE)}
+            for path in inputs:
+                if path.resolve() in outputs or path.resolve().parent == self.scratch.resolve():
+                    raise FileError(
+                        f"{path} is an input, and would be overwritten. Choose another folder."
+                    )
+            stack.enter_context(locked(self._path))
+            stack.callback(self._clear)
+
+        with contextlib.ExitStack() as stack:
+            self._team.led(hold)
+            yield
+
+    def check(self, settings: Settings) -> None:
+        """Refuse other settings than the stored ones, before any data is read."""
+
+        def compare() -> None:
+            if stored := self._load():
+                self._refuse(differences(stored.settings.to_dict(), settings.to_dict()))
+
+        self._team.led(compare)
+
+    def begin(self, fresh: Comparison, overwrite: bool) -> Comparison:
+        """Return the comparison to go on with: the stored one, or else ``fresh``."""
+
+        def choose() -> dict[str, Any]:
+            comparison = None
+            if not overwrite:
+                comparison = self._stored(fresh)
+            elif self._team.is_restart:  # the first start has overwritten, unless it died before
+                with contextlib.suppress(FileError):
+                    comparison = self._stored(fresh)
+            if comparison is None:
+                self._clear(CHECKPOINT_FILE)
+                (self._path / REPORT_FILE).unlink(missing_ok=True)
+            (comparison or fresh).to_json(self._path / RESULTS_FILE)
+            return (comparison or fresh).to_dict()
+
+        begun = Comparison._from_dict(self._team.led(choose))
+        return dataclasses.replace(begun, settings=fresh.settings)
+
+    def save(self, comparison: Comparison) -> None:
+        self._team.led(lambda: comparison.to_json(self._path / RESULTS_FILE))
+
+    def finish(self, comparison: Comparison) -> None:
+        self._team.led(lambda: comparison.to_html(self._path / REPORT_FILE))
+        self._team.led(lambda: self._clear(CHECKPOINT_FILE, RECORD_FILE, IDS_FILE))
+
+    def _clear(self, *names: str) -> None:
+        """Remove these files from the scratch folder, and the folder itself if it is empty."""
+        for name in (*names, PARTIAL_FILE):
+            with contextlib.suppress(OSError):
+                (self.scratch / name).unlink()
+        with contextlib.suppress(OSError):
+            self.scratch.rmdir()
+
+    def _load(self) -> Comparison | None:
+        folder = self._path
+        if not (folder / RESULTS_FILE).exists():
+            if (folder / REPORT_FILE).exists():
+                raise FileError(f"{folder} already holds a {REPORT_FILE}. {_WAY_OUT}")
+            return None
+        try:
+            return Comparison.load(folder / RESULTS_FILE)
+        except FileError as error:
+            raise FileError(f"{error} {_WAY_OUT}") from None
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            listed = "; ".join(changes)
+            raise FileError(
+                f"{self._path} holds a comparison with other settings: {listed}. {_WAY_OUT}"
+            )
+
+    def _stored(self, fresh: Comparison) -> Comparison | None:
+        if (stored := self._load()) is None:
+            return None
+        self._refuse(_changed_conditions(stored, fresh) or _changed_variants(stored, fresh))
+        if stored.next_run():
+            notices = [
+                f"Resumed with {name} {version}, begun with {stored.versions.get(name)}."
+                for name, version in fresh.versions.items()
+                if stored.versions.get(name) != version
+            ]
+            stored.notices = list(dict.fromkeys([*stored.notices, *fresh.notices, *notices]))
+        return stored
+
+
+def _changed_conditions(stored: Comparison, fresh: Comparison) -> list[str]:
+    settings = fresh.settings
+    changes = differences(stored.settings.to_dict(), settings.to_dict())
+    if stored.settings.model == settings.model:
+        inner = differences(stored.configuration, fresh.configuration)
+        changes += [f"the model's {change}" for change in inner]
+    if stored.data.get("sha256") != fresh.data["sha256"]:
+        text = "the text is" if settings.tokenizer is None else "the text's tokens are"
+        changes.append(f"{'the images are' if settings.for_images else text} different")
+    return changes
+
+
+def _changed_variants(stored: Comparison, fresh: Comparison) -> list[str]:
+    tolerance, changes = 1e-4 if fresh.settings.precision == "float32" else 2e-2, []
+    for name, variant in fresh.variants.items():
+        pairs = zip(stored.variants[name].get("signature", ()), variant["signature"], strict=False)
+        if not all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in pairs):
+            changes.append(f"{name} now computes something else")
+        elif stored.grid(name) != fresh.grid(name):
+            changes.append(f"{name} now has another grid of rates")
+    return changes

@@ -1,0 +1,187 @@
+"""The state of the run under way, in one safetensors file with JSON in its header.
+
+Tensors are stored whole, so any number of processes can go on from it, under DDP or FSDP2.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from normkit._formats import check_version
+from normkit.errors import FileError
+from normkit.functional.ranks import gathered
+from normkit.lab.distributed.context import Team
+from normkit.lab.results.run import Entry
+from normkit.lab.train.history import History, Score
+from normkit.optim import shards
+
+FORMAT_VERSION = 1
+CHECKPOINT_FILE, PARTIAL_FILE = "checkpoint.safetensors", "checkpoint.partial"
+
+_SERIES = ("losses", "gradient_norms", "seconds")
+
+
+class State(NamedTuple):
+    """All that a run changes, but for the random generators."""
+
+    entry: Entry
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    history: History
+
+
+class Checkpoints:
+    """Saves a run now and then in ``folder``, and finds it there again. All processes take part."""
+
+    def __init__(
+        self, folder: Path, seconds: float, device: str, team: Team, say: Callable[[str], None]
+    ) -> None:
+        self._file, self._seconds = folder / CHECKPOINT_FILE, seconds
+        self._device, self._team, self._say = torch.device(device), team, say
+        self._due = 0.0
+
+    def save_if_due(self, state: State) -> None:
+        if not self._team.any(time.monotonic() >= self._due):
+            return
+        tensors = _model_tensors(state.model)
+        document = {
+            "format_version": FORMAT_VERSION,
+            "run": state.entry._asdict(),
+            "optimizer": _optimizer_record(state, tensors),
+            "scaler": state.scaler.state_dict(),
+            "validation": [[step, *score] for step, score in state.history.validation.items()],
+            "signal": state.history.signal,
+        }
+        try:
+            header = json.dumps(document)
+        except TypeError as error:
+            self._say(f"{state.entry.variant} cannot be saved within a run: {error}.")
+            self._due = float("inf")
+            return
+        for name in _SERIES:
+            series = getattr(state.history, name)
+            tensors[f"history/{name}"] = torch.tensor(series, dtype=torch.float64, device="cpu")
+        for kind, (module, where) in _generators(self._device).items():
+            tensors[f"random/{kind}"] = self._team.gather(module.get_rng_state(*where))
+        whole = {}
+        for name, tensor in tensors.items():
+            full = gathered(tensor.detach())
+            if self._team.leads:
+                whole[name] = full.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self._team.led(lambda: self._write(whole, header))
+        self._due = time.monotonic() + self._seconds
+
+    def _write(self, tensors: dict[str, Tensor], header: str) -> None:
+        partial = self._file.with_name(PARTIAL_FILE)
+        try:
+            self._file.parent.mkdir(exist_ok=True)
+            safetensors.torch.save_file(tensors, partial, {"normkit": header})
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(self._file)
+        except (OSError, SafetensorError) as error:
+            raise FileError(
+                f"Cannot write {self._file}: {getattr(error, 'strerror', error)}. Check the "
+                "folder's permissions and free space, and run the comparison again."
+            ) from error
+
+    def restore(self, state: State) -> None:
+        """Begin a run: bring a fresh ``state`` to where its checkpoint is, if it has one."""
+        document = self._team.led(lambda: self._read(state))
+        if document is not None:
+            self._restore(state, document)
+            self._say(f"Resuming {state.entry.variant} after step {len(state.history.losses):,}.")
+        self._due = time.monotonic() + self._seconds
+
+    def _read(self, state: State) -> dict[str, Any] | None:
+        if not self._file.exists():
+            return None
+        try:
+            with safe_open(self._file, "pt") as file:
+                document = json.loads(file.metadata()["normkit"])
+                check_version(self._file, document["format_version"], FORMAT_VERSION)
+                if document["run"] != state.entry._asdict():
+                    return None  # that run has finished
+                for name, tensor in _model_tensors(state.model).items():
+                    if file.get_slice(name).get_shape() != list(tensor.shape):
+                        raise ValueError(f"{name} has another shape")
+                return document
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+            self._say(f"{self._file} is damaged ({error}), so its run starts again.")
+            return None
+
+    @torch.no_grad()
+    def _restore(self, state: State, document: dict[str, Any]) -> None:
+        def read(name: str) -> dict[str, Tensor]:
+            with safe_open(self._file, "pt") as file:
+                return {name: file.get_tensor(name)}
+
+        def fetch(name: str, like: Tensor | None = None) -> Tensor:
+            """Return a stored tensor, sharded as ``like`` is if it has that shape."""
+            whole = self._team.led_tensors(lambda: read(name))[name].clone()
+            is_alike = like is not None and whole.shape == like.shape
+            return shards.split(whole, like) if is_alike else whole
+
+        for name, tensor in _model_tensors(state.model).items():
+            tensor.copy_(fetch(name, tensor))
+        _load_optimizer(state, document["optimizer"], fetch)
+        state.scaler.load_state_dict(document["scaler"])
+        history = state.history
+        for name in _SERIES:
+            getattr(history, name).extend(fetch(f"history/{name}").tolist())
+        history.validation |= {step: Score(*score) for step, *score in document["validation"]}
+        history.signal |= document["signal"]
+        for kind, (module, where) in _generators(self._device).items():
+            states = fetch(f"random/{kind}")
+            if self._team.rank < len(states):
+                module.set_rng_state(states[self._team.rank].clone(), *where)
+
+
+def _model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {f"model/{name}": tensor for name, tensor in named}
+
+
+def _generators(device: torch.device) -> dict[str, tuple[Any, list[torch.device]]]:
+    """Return, by kind of device, what gets and sets its random state, and the arguments."""
+    if device.type == "cpu":
+        return {"cpu": (torch, [])}
+    return {"cpu": (torch, []), device.type: (torch.get_device_module(device), [device])}
+
+
+def _trained(state: State) -> list[tuple[str, Tensor]]:
+    """Return the optimizer's parameters and their names, in the order of its state dict."""
+    names = {parameter: name for name, parameter in state.model.named_parameters()}
+    return [(names[p], p) for group in state.optimizer.param_groups for p in group["params"]]
+
+
+def _optimizer_record(state: State, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Return an optimizer's plain values, and add its tensors to ``tensors``."""
+    stored, trained, entries = state.optimizer.state_dict(), _trained(state), {}
+    for number, values in stored["state"].items():
+        name = trained[number][0]
+        own = {key: value for key, value in values.items() if isinstance(value, Tensor)}
+        tensors |= {f"optimizer/{name}/{key}": value for key, value in own.items()}
+        plain = {key: value for key, value in values.items() if key not in own}
+        entries[name] = {"tensors": list(own), "values": plain}
+    return {"state": entries, "groups": stored["param_groups"]}
+
+
+def _load_optimizer(
+    state: State, record: dict[str, Any], fetch: Callable[[str, Tensor], Tensor]
+) -> None:
+    loaded = {}
+    for number, (name, parameter) in enumerate(_trained(state)):
+        if entry := record["state"].get(name):
+            own = {key: fetch(f"optimizer/{name}/{key}", parameter) for key in entry["tensors"]}
+            loaded[number] = entry["values"] | own
+    state.optimizer.load_state_dict({"state": loaded, "param_groups": record["groups"]})

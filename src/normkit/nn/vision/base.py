@@ -1,0 +1,142 @@
+"""What layers over feature maps share: checks, types and formats, and running statistics."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normkit._options import odd, real, share, whole
+from normkit.errors import OptionError
+from normkit.functional.statistics import widen
+from normkit.functional.vision import statistics
+from normkit.functional.vision.statistics import Over, per_channel
+from normkit.nn.base import Device, DType, Stateful, check_channels_first, keep_channels_last
+from normkit.nn.passes import is_repeat, pinned
+from normkit.nn.sharding import accepts_shards
+
+
+class Standardized(NamedTuple):
+    """``z = (x - mean) * scale``."""
+
+    z: Tensor
+    mean: Tensor
+    scale: Tensor
+
+
+class ChannelsFirst(Stateful):
+    """A layer whose first argument is ``(batch, dim, ...)``.
+
+    Its ``forward`` calls :meth:`check`, computes on ``widen(x)``, and returns ``like(y, x)``. One
+    that takes statistics over the batch calls :meth:`_track_batches` as it is built. Like those of
+    ``torch.nn.BatchNorm2d``, they are each process's own.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, dim: int, eps: float | None = None) -> None:
+        super().__init__()
+        self.dim = whole("dim", dim)
+        if eps is not None:
+            self.eps = real("eps", eps, at_least=0)
+
+    def check(self, x: Tensor, *spans: Over) -> None:
+        """Refuse anything but a map of this width, with several values in each of ``spans``."""
+        check_channels_first(self, x, self.dim)
+        for over in spans:
+            statistics.check_count(type(self).__name__, x, over)
+
+    def local_axes(self, rank: int) -> Container[int]:
+        uses_running_statistics = not self.training and len(self._buffers) > 0
+        return (0,) if uses_running_statistics else super().local_axes(rank)
+
+    def _track_batches(
+        self,
+        momentum: float,
+        device: Device,
+        dtype: DType,
+        *,
+        mean: bool = True,
+        variance: bool = True,
+    ) -> None:
+        self.momentum = share("momentum", momentum)
+        if mean:
+            self._track(device, dtype, running_mean=(self.dim, 0))
+        if variance:
+            self._track(device, dtype, running_var=(self.dim, 1))
+
+    def batch_norm(self, x: Tensor) -> Standardized:
+        """Return ``BN(x)`` without gain or bias. In training, move the running statistics."""
+        if self.training:
+            centred, mean = statistics.centre(x, "nhw")
+            variance = statistics.mean_square(centred, "nhw")
+            self.observe(x, mean, variance)
+        else:
+            mean, variance = self.running("running_mean", x), self.running("running_var", x)
+            centred = x - mean
+        scale = torch.rsqrt(variance + self.eps)
+        return Standardized(centred * scale, mean, scale)
+
+    def running(self, name: str, x: Tensor) -> Tensor:
+        """Return a buffer to use with ``x``: a copy, as it may move before this call's backward."""
+        return per_channel(getattr(self, name), x).clone()
+
+    def observe(self, x: Tensor, mean: Tensor | None, variance: Tensor | None) -> None:
+        """Move the running statistics towards a batch's mean and biased variance.
+
+        An empty or non-finite batch leaves them alone, and so does a checkpoint's repeat.
+        """
+        statistics.check_count(type(self).__name__, x, "nhw")
+        count = statistics.count(x, "nhw")
+        if count and not is_repeat():
+            unbiased = None if variance is None else variance.detach() * count / (count - 1)
+            self.advance(running_mean=mean, running_var=unbiased)
+
+    def advance(self, **targets: Tensor | None) -> None:
+        """Move each buffer that is given a target by ``momentum``: all of them, or none."""
+        with torch.no_grad():
+            moved = {}
+            for name, target in pinned(targets).items():
+                if target is not None:
+                    buffer = getattr(self, name)
+                    moved[name] = buffer.lerp(target.detach().flatten().to(buffer), self.momentum)
+            self.commit(True, **moved)
+
+
+class MapNorm(ChannelsFirst):
+    """A layer from one map to another. A subclass writes :meth:`normalize`."""
+
+    def spans(self) -> list[Over]:
+        """Return what its variances span in both modes. Each needs two values or more."""
+        return []
+
+    def normalize(self, x: Tensor) -> Tensor:
+        """Return the output for an ``x`` that is float32 or wider."""
+        raise NotImplementedError
+
+    @accepts_shards
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x, *self.spans())
+        return like(self.normalize(widen(x)), x)
+
+
+def convolution(spatial_dims: int, inputs: int, outputs: int, size: int, **options: Any) -> Any:
+    """Return a convolution that keeps a map's size."""
+    kinds = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+    if whole("spatial_dims", spatial_dims) not in kinds:
+        raise OptionError(f"spatial_dims must be 1, 2 or 3, but got {spatial_dims}.")
+    return kinds[spatial_dims](
+        inputs, outputs, size, padding=odd("kernel_size", size) // 2, **options
+    )
+
+
+def like(y: Tensor, x: Tensor) -> Tensor:
+    """Give ``y`` the type of ``x``, and its memory format: channels last, or else contiguous."""
+    y = y if y.dtype == x.dtype else y.to(x.dtype)
+    if x.is_contiguous():
+        return y.contiguous()
+    if x.dim() in (4, 5) and y.stride() == x.stride() and x.movedim(1, -1).is_contiguous():
+        return y  # not a view of it, which an in-place activation would make backward copy
+    channels_last = keep_channels_last(y, x)
+    return y.contiguous() if channels_last is y else channels_last

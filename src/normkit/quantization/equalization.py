@@ -1,0 +1,215 @@
+"""Weight equalization: the same function, with weights that one quantization grid suits."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normkit._model.select import Where
+from normkit._model.trace.channelwise import step_from
+from normkit._model.trace.graph import Blocked, Node
+from normkit._model.trace.linears import as_linear
+from normkit._model.trace.traced_model import Survey
+from normkit._model.undo import Journal
+from normkit._options import flag
+from normkit.adapt.choosing import nothing_to_adapt
+from normkit.adapt.forward_override import batch_norm_of
+from normkit.adapt.layers import Correctable, linear_layers
+from normkit.errors import RewriteError
+from normkit.quantization.expectation import Gaussian, note_output, noted_output
+from normkit.rewrite.absorption import Absorption, Layer, require_all_paths_seen, writers
+from normkit.rewrite.changes import Baseline, Changes, transaction
+from normkit.rewrite.fold import fold_sites
+
+_RECTIFIERS = ("relu", "leaky_relu", "_prelu_kernel")
+_MOST_SWEEPS, _SETTLED = 1000, 1e-4
+
+
+def equalize(
+    model: nn.Module, example: Any, *, absorb_biases: bool = False, where: Where = None
+) -> Changes:
+    """Fold BatchNorms, and even out the ranges of the channels between each two layers.
+
+    Where a layer's output reaches only other layers, through ReLU, LeakyReLU, PReLU or pooling,
+    its channel ``i`` is divided by ``sqrt(r1 / r2)``, and they multiply it by that. ``r1`` and
+    ``r2`` are the largest magnitudes among the weights that write and that read the channel. This
+    is repeated until nothing moves, and the function stays the same.
+
+    From Nagel et al. (2019), "Data-Free Quantization Through Weight Equalization and Bias
+    Correction", arXiv 1906.04721; checked against the formula. The paper turns ReLU6 into ReLU,
+    which is left to you. :func:`correct_bias` is its next step.
+
+    Args:
+        model: Any module, in eval mode.
+        example: A tensor, a tuple of arguments or a dict of keyword arguments.
+        absorb_biases: Also move ``max(0, bias - 3 |gain|)`` of each BatchNorm past its ReLU, into
+            the next layer, which narrows the activations. It is wrong below that value and at
+            zero padding, and ``max_error`` says by how much.
+        where: Globs over the layers' names, or predicates. Both layers of a pair must match.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 3))
+        >>> model[0].weight.data[:], model[2].weight.data[:] = 9.0, 1.0
+        >>> changes = equalize(model, torch.randn(4, 3))
+        >>> model[0].weight.max().item(), model[2].weight.max().item()
+        (3.0, 3.0)
+    """
+    absorb_biases, survey = flag("absorb_biases", absorb_biases), Survey(model, example)
+    baseline = Baseline(model, survey.examples)
+    with transaction(model) as (changes, journal):
+        _fold(changes, journal, survey, linear_layers(survey, where)[0])
+        survey = Survey(model, example) if changes.changed else survey
+        layers, changes.skipped = linear_layers(survey, where)
+        links = []
+        for name in layers:
+            try:
+                links.append(_link(survey, layers, name))
+            except Blocked as reason:
+                changes.skipped[name] = str(reason)
+        if not links:
+            raise nothing_to_adapt("pair of layers to equalize", changes.skipped)
+
+        absorption = Absorption(survey)
+        for link, scale in zip(links, _scales(links), strict=True):
+            _move(journal, absorption, link, scale, torch.zeros_like(scale))
+            changes._add(link.name, "equalized with its readers")
+        absorption.apply(journal)
+        baseline.confirm(changes)
+        if absorb_biases and (count := _absorb(journal, survey, links)):
+            changes.max_error = baseline.error()
+            changes.notes.append(f"{count} channels' biases were absorbed, which is not exact.")
+    return changes
+
+
+def _fold(
+    changes: Changes, journal: Journal, survey: Survey, layers: Mapping[str, Correctable]
+) -> None:
+    modules, sites = {one.layer.weight: one.module for one in layers.values()}, []
+    for site in survey.sites:
+        if (behaviour := batch_norm_of(site)) is None:
+            continue
+        if site.module.training and not behaviour.frozen:
+            raise RewriteError(f"{site.name!r} is in training mode. Call model.eval() first.")
+        with contextlib.suppress(Blocked):  # it stays, and then stands between two layers
+            before = writers(survey, site.name, survey.calls(site), site.axis)
+            if all(layer.weight in modules for layer in before):
+                sites.append(site)
+                for layer in before:
+                    note_output(journal, modules[layer.weight], Gaussian.of_norm(site))
+    fold_sites(survey, sites, changes, journal)
+
+
+class _Link(NamedTuple):
+    """A layer, and all that read its output. ``shifts``: so does a bias above zero, unchanged."""
+
+    name: str
+    writer: Correctable
+    readers: list[Layer]
+    shifts: bool
+
+
+def _link(survey: Survey, layers: Mapping[str, Correctable], name: str) -> _Link:
+    writer, shifts = layers[name], True
+    outputs = [call.output for call in survey.graph.calls[name] if call.output]
+    pending = [(output.value, output.channels(writer.axis)) for output in outputs]
+    reading: list[Node] = []
+    while pending:
+        value, channels = pending.pop()
+        if value.returned:
+            raise Blocked("its output is part of the model's output")
+        for node, ref in value.readers:
+            linear, axis = as_linear(node), ref.axis_of(channels)
+            whole = ref.elements == value.elements or not node.overwrites
+            passage = step_from(node, ref, channels)
+            if linear and linear.input is ref and linear.input_axis == axis:
+                reading.append(node)
+            elif whole and axis is not None and _commutes(node, axis):
+                pending.append((node.outputs[0].value, node.outputs[0].channels(axis)))
+            elif whole and passage and len(passage[0].operands) == 1 and not passage[0].offset:
+                shifts &= passage[0].keeps_constants
+                pending.append((node.outputs[0].value, passage[1]))
+            else:
+                raise Blocked(_stopped_by(node))
+    names = dict.fromkeys(node.module for node in reading)
+    if not names or name in names or not names.keys() <= layers.keys():
+        raise Blocked("a layer that reads it cannot be changed")
+    readers = [layers[reader].layer for reader in names]
+    if any(use.node not in reading for layer in readers for use in layer.uses):
+        raise Blocked("a layer that reads it also serves other input")
+    require_all_paths_seen(survey, {name, *names}, writer.width)
+    return _Link(name, writer, readers, shifts and not any(r.wiring.transposed for r in readers))
+
+
+def _commutes(node: Node, axis: int) -> bool:
+    """Whether ``f(s x) = s f(x)`` for a positive ``s`` in each channel."""
+    if "max_pool" in node.op:
+        pooled = int(node.op.partition("max_pool")[2][0])
+        return axis < len(node.outputs[0].shape) - pooled
+    return node.op in _RECTIFIERS
+
+
+def _stopped_by(node: Node) -> str:
+    if node.op == "hardtanh":
+        return "ReLU6 follows it, which a scale cannot pass; replace that by ReLU"
+    return f"its output goes to {node.describe()}, which a scale cannot pass"
+
+
+def _scales(links: Sequence[_Link]) -> list[Tensor]:
+    """Sweep over the weights' magnitudes alone, so that the weights are rounded only once."""
+    every = [layer for link in links for layer in (link.writer.layer, *link.readers)]
+    peaks = {layer.weight: _peaks(layer.weight) for layer in every}
+    scales = [torch.ones(link.writer.width, dtype=torch.float64, device="cpu") for link in links]
+
+    def ranges(layer: Layer, like: Tensor, over_inputs: bool) -> Tensor:
+        peak = peaks[layer.weight]
+        channels = layer.wiring.spread(torch.arange(len(like)), peak, over_inputs=over_inputs)
+        if channels.numel() < peak.numel():  # a column or a row of channels, and no table by group
+            peak = peak.amax(channels.dim() - 1)
+        return torch.zeros_like(like).scatter_reduce(0, channels.flatten(), peak.flatten(), "amax")
+
+    for _ in range(_MOST_SWEEPS):
+        moved = 0.0
+        for link, scale in zip(links, scales, strict=True):
+            first = ranges(link.writer.layer, scale, False)
+            second = torch.stack([ranges(layer, scale, True) for layer in link.readers]).amax(0)
+            step = torch.where((first > 0) & (second > 0), (first / second).sqrt(), 1.0)
+            sides = [(link.writer.layer, 1 / step, False), *((r, step, True) for r in link.readers)]
+            for layer, factor, over_inputs in sides:
+                peak = peaks[layer.weight]
+                peak *= layer.wiring.spread(factor, peak, over_inputs=over_inputs)
+            scale *= step
+            moved = max(moved, step.log().abs().max().item())
+        if moved < _SETTLED:
+            break
+    return scales
+
+
+def _peaks(weight: Tensor) -> Tensor:
+    """Return the largest magnitude between each two channels, over the kernel."""
+    peaks = weight.abs().reshape(*weight.shape[:2], -1).amax(2)
+    return peaks.cpu().double()
+
+
+def _absorb(journal: Journal, survey: Survey, links: Sequence[_Link]) -> int:
+    absorption, count = Absorption(survey), 0
+    for link in links:
+        if link.shifts and (output := noted_output(link.writer.module)):
+            shift = (output.mean - 3 * output.deviation).clamp_min(0)
+            if shift.any():
+                _move(journal, absorption, link, torch.ones_like(shift), shift)
+                count += int(shift.count_nonzero())
+    absorption.apply(journal)
+    return count
+
+
+def _move(
+    journal: Journal, absorption: Absorption, link: _Link, scale: Tensor, shift: Tensor
+) -> None:
+    """Take ``scale * x + shift`` out of a layer, and put it into its readers."""
+    absorption.add([link.writer.layer], (1 / scale, -shift / scale), on_input=False)
+    absorption.add(link.readers, (scale, shift), on_input=True)
+    if output := noted_output(link.writer.module):
+        moved = Gaussian((output.mean - shift) / scale, output.deviation / scale)
+        note_output(journal, link.writer.module, moved)

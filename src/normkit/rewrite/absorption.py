@@ -1,0 +1,251 @@
+"""Finding the linears that can absorb a per-channel ``scale * x + shift``, and editing them."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from normkit._model.trace.channelwise import step_from, step_into
+from normkit._model.trace.graph import Blocked, Node, Value
+from normkit._model.trace.linears import Linear, Wiring, as_linear, in_float64
+from normkit._model.trace.traced_model import Survey, is_matrix, unseen_path
+from normkit._model.undo import Journal
+from normkit.rewrite import edits
+
+Affine = tuple[Tensor, Tensor]  # scale and shift, in float64
+
+
+@dataclass
+class Layer:
+    """A weight with all of its uses, and the bias that they share."""
+
+    weight: nn.Parameter
+    wiring: Wiring
+    uses: list[Linear]
+    bias: nn.Parameter | None = None
+    factor: float = 1.0  # multiplies its input on the way from the norm
+
+
+def readers(
+    survey: Survey, site: str, nodes: list[Node], axis: int, *, shifted: bool
+) -> list[Layer]:
+    """Return every layer that reads a norm's output, if all can take its gain and bias."""
+    found: list[Linear] = []
+    factors: dict[nn.Parameter, float] = {}
+    # With each value goes the number that a constant has been multiplied by, or NaN if unknown.
+    pending = [(node.outputs[0].value, node.outputs[0].channels(axis), 1.0) for node in nodes]
+    width, modules = pending[0][1].size, {site}
+    while pending:
+        value, channels, factor = pending.pop()
+        if value.returned:
+            raise Blocked("its output is part of the model's output")
+        for node, ref in value.readers:
+            modules.add(node.module)
+            linear, passage = as_linear(node), step_from(node, ref, channels)
+            if linear and linear.input is ref and linear.input_axis == ref.axis_of(channels):
+                known = factors.setdefault(linear.weight, factor) == factor
+                if shifted and (linear.padded or not known):
+                    raise Blocked(
+                        "its bias would meet zero padding or a mask on the way to a reader"
+                    )
+                found.append(linear)
+            elif passage and len(passage[0].operands) == 1 and not passage[0].offset:
+                if node.overwrites:
+                    raise Blocked("its output is changed in place")
+                own = 1.0 if passage[0].keeps_constants else passage[0].factor or math.nan
+                pending.append((node.outputs[0].value, passage[1], factor * own))
+            else:
+                raise Blocked(f"its output goes to {_describe(node)}, which cannot take a gain")
+    layers = editable_layers(survey, found, "a reader", needs_bias=shifted)
+    for layer in layers if shifted else ():
+        layer.factor = factors[layer.weight]
+    if any(layer.wiring.inputs is None for layer in layers):
+        raise Blocked("a reader uses only a part of its weight")
+    if not layers:
+        raise Blocked("nothing reads its output")
+    require_all_paths_seen(survey, modules, width)
+    return layers
+
+
+def _describe(node: Node) -> str:
+    if node.op in ("add", "sub"):
+        return "a sum, such as a post-norm residual"
+    if node.op in ("mm", "addmm", "convolution") and not as_linear(node):
+        return "a layer with computed or quantized weights"
+    return node.describe()
+
+
+def writers(survey: Survey, site: str, nodes: list[Node], axis: int) -> list[Layer]:
+    """Return the layers whose output goes to this norm and nowhere else."""
+    found = []
+    for norm in nodes:
+        ref = norm.args["inputs"][0]
+        value, channels = ref.value, ref.channels(axis)
+        own = ref.axis_of(channels)
+        while True:
+            node = value.producer
+            if own is None or node is None:
+                raise Blocked("no linear layer or convolution comes before it")
+            if value.returned or len(value.readers) > 1:
+                raise Blocked("its input is used elsewhere too")
+            own = node.outputs[0].axis_of(channels)
+            if (linear := as_linear(node)) and linear.output_axis == own:
+                found.append(linear)
+                break
+            step = None if own is None else step_into(node, own)
+            data = (
+                [pair for pair in step.operands if pair[0].value.parameter is None] if step else []
+            )
+            if len(data) != 1 or not (node.op == "clone" or _added_bias(data[0][0].value)):
+                raise Blocked(f"its input comes from {node.describe()} along these channels")
+            value, channels = data[0][0].value, data[0][0].channels(data[0][1])
+    layers = editable_layers(survey, found, "the layer before", needs_bias=True)
+    if any(layer.wiring.outputs is None for layer in layers):
+        raise Blocked("the layer before uses only a part of its weight")
+    require_all_paths_seen(survey, {site, *(use.node.module for use in found)}, channels.size)
+    return layers
+
+
+def require_all_paths_seen(survey: Survey, modules: set[str], width: int) -> None:
+    for holder, parameter in survey.unused_near(modules, width):
+        if (is_matrix(parameter) and not survey.is_table(holder)) or holder in survey.by_name:
+            raise unseen_path(holder)
+
+
+def editable_layers(
+    survey: Survey, found: list[Linear], role: str, *, needs_bias: bool
+) -> list[Layer]:
+    layers: dict[nn.Parameter, Layer] = {}
+    for linear in found:
+        layers.setdefault(linear.weight, Layer(linear.weight, linear.wiring, [])).uses.append(
+            linear
+        )
+    for layer in layers.values():
+        survey.owners.require_editable(layer.weight, role)
+        nodes = {use.node for use in layer.uses if use.wiring == layer.wiring}
+        if any(node not in nodes for node, _ in survey.graph.uses(layer.weight)):
+            raise Blocked(f"the weight of {role} also serves other input")
+        if needs_bias:
+            layer.bias = _shared_bias(survey, layer, role)
+    return list(layers.values())
+
+
+def _added_bias(value: Value) -> tuple[Node, nn.Parameter] | None:
+    """Find the bias that is added to a product in a step of its own, as ``F.linear`` may do."""
+    linear = as_linear(value.producer) if value.producer else None
+    if not linear or linear.bias or len(value.readers) != 1 or value.returned:
+        return None
+    (node, ref), channels = value.readers[0], linear.node.outputs[0].channels(linear.output_axis)
+    passage = step_from(node, ref, channels) if node.op == "add" else None
+    if not passage or node.args["alpha"] != 1 or len(passage[0].operands) != 2:
+        return None
+    (other,) = (operand.value.parameter for operand, _ in passage[0].operands if operand is not ref)
+    return (node, other) if other is not None and other.numel() == channels.size else None
+
+
+def _shared_bias(survey: Survey, layer: Layer, role: str) -> nn.Parameter | None:
+    """Return the one bias behind all uses of a weight, or None if its module can be given one."""
+    adding: dict[Node, nn.Parameter | None] = {}
+    for use in layer.uses:
+        if use.bias:
+            width = use.node.outputs[0].shape[use.output_axis]
+            whole = use.bias.value.elements == use.bias.elements == width
+            if use.bias.value.parameter is None or not whole:
+                raise Blocked(f"{role} has no bias of its own")
+            adding[use.node] = use.bias.value.parameter
+        else:
+            node, bias = _added_bias(use.node.outputs[0].value) or (use.node, None)
+            adding[node] = bias
+    bias, *others = set(adding.values())
+    is_stack = layer.weight.dim() == 3 and layer.uses[0].node.op != "convolution"
+    if others or is_stack or layer.wiring.outputs is None:
+        raise Blocked(f"{role} has no single bias to take a shift")
+    if bias is not None:
+        survey.owners.require_editable(bias, role)
+        if any(node not in adding for node, _ in survey.graph.uses(bias)):
+            raise Blocked(f"the bias of {role} also serves other input")
+        return bias
+    name, key = survey.owners.place(layer.weight)
+    holder = survey.model.get_submodule(name)
+    parts = name.split(".")
+    around = (survey.model.get_submodule(".".join(parts[:end])) for end in range(len(parts)))
+    if any(callable(getattr(type(module), "merge", None)) for module in around):
+        raise Blocked(f"{role} belongs to an adapter, which would lose a new bias when merged")
+    code = getattr(type(holder).forward, "__code__", None)
+    takes_bias = getattr(holder, "bias", ...) is None and "bias" in getattr(code, "co_names", ())
+    if key != "weight" or not takes_bias or any(use.node.module != name for use in layer.uses):
+        raise Blocked(f"{role} has no bias, and cannot be given one")
+    return None
+
+
+@dataclass
+class _Edit:
+    layer: Layer
+    before: Affine | None = None
+    after: Affine | None = None
+    centred: bool = False  # the input's mean over channels is subtracted first
+
+
+@dataclass
+class Absorption:
+    """Collects what each layer takes on both of its sides, so that it is rounded only once."""
+
+    survey: Survey
+    _edits: dict[nn.Parameter, _Edit] = field(default_factory=dict)
+
+    def add(
+        self, layers: list[Layer], affine: Affine, *, on_input: bool, centred: bool = False
+    ) -> None:
+        for layer in layers:
+            edit = self._edits.setdefault(layer.weight, _Edit(layer))
+            edit.layer.bias = edit.layer.bias if layer.bias is None else layer.bias
+            setattr(edit, "before" if on_input else "after", (affine[0], layer.factor * affine[1]))
+            edit.centred |= centred
+
+    def apply(self, journal: Journal) -> list[nn.Parameter]:
+        """``W ← after · W · before`` and ``b ← after(b + W shift)``. Return the biases added."""
+        added = []
+        for edit in self._edits.values():
+            layer, weight = edit.layer, edit.layer.weight
+            sides = [(edit.before, True), (edit.after, False)]
+            if any(affine and affine[1].any() for affine, _ in sides) and layer.bias is None:
+                use = layer.uses[0]
+                width = use.node.outputs[0].shape[use.output_axis]
+                name, _ = self.survey.owners.place(weight)
+                layer.bias = edits.add_bias(journal, self.survey.model, name, width)
+                added.append(layer.bias)
+            if layer.bias is not None:
+                journal.set_values(layer.bias, _new_bias(edit, layer.bias))
+            factors = [
+                layer.wiring.spread(affine[0], weight, over_inputs=on_input)
+                for affine, on_input in sides
+                if affine
+            ]
+            axis = layer.wiring.inputs if edit.centred else None
+            product = functools.partial(_product, centred_along=axis)
+            values = in_float64(weight, product, *factors, whole_axis=-1 if axis is None else axis)
+            journal.set_values(weight, values)
+        return added
+
+
+def _product(block: Tensor, *factors: Tensor, centred_along: int | None) -> Tensor:
+    for factor in factors:
+        block = block * factor
+    return block if centred_along is None else block - block.mean(centred_along, keepdim=True)
+
+
+def _new_bias(edit: _Edit, bias: Tensor) -> Tensor:
+    weight, wiring = edit.layer.weight, edit.layer.wiring
+    values = bias.double().flatten()
+    if edit.before and edit.before[1].any():
+        assert wiring.outputs is not None
+        shift = wiring.spread(edit.before[1], weight, over_inputs=True).expand_as(weight)
+        blocks = (t.movedim(wiring.outputs, 0).split(64) for t in (weight, shift))
+        pairs = zip(*blocks, strict=True)
+        values = values + torch.cat([(w.double() * s).flatten(1).sum(1) for w, s in pairs])
+    if edit.after:
+        scale, shift = (vector.to(values.device) for vector in edit.after)
+        values = values * scale + shift
+    return values.view(bias.shape).to(bias.dtype)

@@ -1,0 +1,167 @@
+"""Changing where an existing model's norms act: LayerNorm Scaling, and a norm after a branch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from normkit import catalog
+from normkit._model.detect.sites import Site, find
+from normkit._model.detect.usage import around_forward
+from normkit._model.inputs import Example
+from normkit._model.select import Globs, Where, matching, obstruction, select
+from normkit._options import whole
+from normkit.errors import OptionError
+from normkit.nn import Residual
+from normkit.nn.placements.base import token_method
+from normkit.rewrite import edits, hooks
+from normkit.rewrite.changes import Baseline, Changes, transaction
+from normkit.rewrite.swap import SAVE_NOTE
+
+_NEEDS_TRAINING = "The model computes a new function, and needs training."
+
+
+def scale_by_depth(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    where: Where,
+    depth: Callable[[Site], int] | None = None,
+) -> Changes:
+    """Apply LayerNorm Scaling: divide the output of the chosen norms in block ``l`` by ``sqrt(l)``.
+
+    No parameter changes. The paper scales the norm before each sublayer, and no other.
+
+    Args:
+        model: Any module.
+        example: Arguments on which to measure the change in output.
+        where: A glob over names, a kind, a predicate on a site, or a list of these.
+        depth: Gives a site's ``l``. By default the blocks are the outermost numbered siblings
+            that hold norms, such as ``layers.0`` and ``layers.1``.
+
+    Example:
+        >>> model = nn.Sequential(*(nn.Sequential(nn.RMSNorm(8)) for _ in range(4)))
+        >>> scale_by_depth(model, where="*.0").details["3.0"]
+        'scaled by 1 / sqrt(4)'
+    """
+    found = find(model, example)
+    sites, numbers = select(model, found, where), _block_numbers(found)
+    with transaction(model) as (changes, journal):
+        baseline = None if example is None else Baseline(model, [Example.of(example)])
+        for site in sites:
+            block = numbers.get(site.name) if depth is None else whole("A depth", depth(site))
+            if site.functional:
+                changes.skipped[site.name] = "it is a function call, not a layer"
+            elif _is_scaled(model, site):
+                changes.skipped[site.name] = "it is scaled already"
+            elif block is None:
+                changes.skipped[site.name] = (
+                    "it lies in no numbered block; pass depth= to give it one"
+                )
+            else:
+                edits.scale_output(journal, model, site.name, 1 / math.sqrt(block))
+                changes._add(site.name, f"scaled by 1 / sqrt({block})")
+        _conclude(changes, baseline)
+    return changes
+
+
+def add_branch_norms(
+    model: nn.Module,
+    example: Any,
+    *,
+    where: Globs,
+    norm: str = "rmsnorm",
+    **options: Any,
+) -> Changes:
+    """Put a new norm on the output of each chosen module, which turns Pre-LN into Peri-LN.
+
+    The norm becomes that module's child ``branch_norm``. Of a tuple, it acts on the first entry.
+
+    Args:
+        model: Any module.
+        example: Arguments that take the model through the branches, which shows their widths.
+        where: Globs over module names. Choose what returns a branch before the stream is added.
+        norm: A token norm's name.
+        **options: For the new norms.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8))
+        >>> _ = add_branch_norms(model, torch.randn(2, 4), where="0")
+        >>> model[0].branch_norm
+        RMSNorm((8,))
+    """
+    catalog.check_options(token_method(norm), options)
+    if options.keys() & {"device", "dtype"}:
+        raise OptionError("A new norm takes its branch's device and dtype. Move it afterwards.")
+    names, call = matching(model, where, "where", root=False), Example.of(example)
+    branches = {name: model.get_submodule(name) for name in names}
+    widths: dict[str, set[int | None]] = {name: set() for name in branches}
+
+    def note(name: str, output: Any) -> None:
+        y = output[0] if type(output) in (tuple, list) and output else output
+        usable = isinstance(y, Tensor) and y.is_floating_point() and y.dim() and not y.is_nested
+        widths[name].add(y.size(-1) if usable else None)
+
+    with transaction(model) as (changes, journal):
+        for module in branches.values():
+            edits.bypass_fast_path(journal, model, module)
+        with around_forward(branches.items(), lambda *_: None, note):
+            baseline = Baseline(model, [call])
+        for name, module in branches.items():
+            if reason := _unfit(module, widths[name]):
+                changes.skipped[name] = reason
+            else:
+                edits.add_norm(journal, model, name, norm, widths[name].pop() or 0, options)
+                changes._add(name, f"followed by a new {norm}")
+        _conclude(changes, baseline)
+        if changes.changed:
+            changes.notes.append("Build the optimizer afresh, from normkit.param_groups(model).")
+    return changes
+
+
+def _block_numbers(sites: Sequence[Site]) -> dict[str, int]:
+    """Give each norm its block's rank among the numbered siblings that hold norms."""
+
+    def numbered_ancestors(site: Site) -> list[tuple[str, int]]:
+        parts = site.name.split(".")[:-1]
+        return [(".".join(parts[:i]), int(p)) for i, p in enumerate(parts) if p.isdecimal()]
+
+    siblings: dict[str, set[int]] = {}
+    for site in sites:
+        for parent, index in numbered_ancestors(site):
+            siblings.setdefault(parent, set()).add(index)
+    numbers = {}
+    for site in sites:
+        if ancestors := numbered_ancestors(site):
+            parent, index = next((a for a in ancestors if len(siblings[a[0]]) > 1), ancestors[0])
+            numbers[site.name] = sorted(siblings[parent]).index(index) + 1
+    return numbers
+
+
+def _is_scaled(model: nn.Module, site: Site) -> bool:
+    parent = model.get_submodule(site.name.rpartition(".")[0])
+    placed = isinstance(parent, Residual) and parent.input_scale is not None
+    return placed or any(note["edit"] == "scale_output" for note in edits.notes(site.module))
+
+
+def _unfit(module: nn.Module, widths: set[int | None]) -> str:
+    if isinstance(module, Residual):
+        return "it has added the stream already; choose its branch"
+    is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    if is_container and type(module).forward is not nn.Sequential.forward:
+        return "it is a container, and might run a new child by itself; choose its last layer"
+    if hasattr(module, hooks.BRANCH_NORM):
+        return "it has a branch norm already"
+    if not widths:
+        return "the example never calls it"
+    if len(widths) > 1 or None in widths:
+        return "its output is not a floating-point tensor of one width"
+    return obstruction(module)
+
+
+def _conclude(changes: Changes, baseline: Baseline | None) -> None:
+    if baseline:
+        changes.max_error = baseline.error()
+    if changes.changed:
+        changes.notes += [_NEEDS_TRAINING, SAVE_NOTE]

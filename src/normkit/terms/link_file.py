@@ -1,0 +1,156 @@
+"""``link_file``: a table again, with the match of each row."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from normkit._options import share, whole
+from normkit.errors import FileError, OptionError
+from normkit.report.terminal import Progress
+from normkit.tables import Layout
+from normkit.tables.cells import Row, batched
+from normkit.tables.layout import Notify
+from normkit.tables.reading import read_table
+from normkit.tables.writing import check_output, write_table
+from normkit.terms.cache import Lookup
+from normkit.terms.columns import match_cells, match_columns, term_column
+from normkit.terms.files import File, labelled_rows, query_in, read_examples, read_vocabulary
+from normkit.terms.linker import Linker
+from normkit.terms.preparing import Preparer
+from normkit.terms.summary import Summary
+from normkit.text import Step
+
+MOST_MATCHES = 100
+_BATCH_ROWS = 4096
+
+
+def link_file(
+    path: File,
+    output: File,
+    *,
+    vocabulary: File,
+    column: str | None = None,
+    context: str | None = None,
+    gold: str | None = None,
+    examples: File | None = None,
+    backup: File | None = None,
+    pipeline: File | Step | None = None,
+    k: int = 1,
+    threshold: float | None = None,
+    parts: bool = False,
+    prefix: str = "match",
+    layout: Layout | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    notify: Notify = warnings.warn,
+    **options: Any,
+) -> Summary:
+    """Write a table again with each row's match, as ``normkit link`` does.
+
+    Rows are streamed, and every file is checked before the slow work begins.
+
+    Args:
+        path: A CSV, TSV, xlsx, JSON Lines or Parquet file, or plain lines.
+        output: Its extension picks the format.
+        vocabulary: A table with the columns ``id`` and ``name``, or ESCO's CSV download.
+        column: The column to link, by name or number. Without it, the one that stands out.
+        context: A column with the text around each term, or its skills.
+        gold: A column of right ids, to measure the accuracy.
+        examples: A table with the columns ``text`` and ``id``, or named as the input's are.
+        backup: A vocabulary with more aliases for the same ids.
+        pipeline: Text steps, or their file, to run on terms, examples and aliases first.
+        k: How many matches to write. The second is ``match_id_2`` and so on.
+        threshold: Matches that score below it are left out.
+        parts: Add a column with the ids of a composite's parts.
+        prefix: What the new columns' names start with.
+        layout: How to read the input, where that cannot be worked out.
+        overwrite: Replace ``output``, unless it is one of the inputs.
+        progress: Show the progress of long work on standard error.
+        notify: Is told of each guess about a file.
+        options: For :class:`Linker`: ``encoder``, ``reranker``, ``index`` and the rest.
+    """
+    if whole("The number of matches", k) > MOST_MATCHES:
+        raise OptionError(f"The number of matches must be from 1 to {MOST_MATCHES}, not {k}.")
+    threshold = None if threshold is None else share("threshold", threshold)
+    prepare = Preparer(pipeline, notify)
+    inputs = [file for file in (path, vocabulary, examples, backup) if file is not None]
+    check_output(output, overwrite=overwrite, inputs=[*inputs, *prepare.files])
+
+    named = [name for name in (column, context, gold) if name and not name.isdecimal()]
+    with Progress(None, visible=progress) as bar:
+        bar.update(0, f"Reading {path}")
+        table = read_table(path, layout, expected=[named], notify=notify)
+    context_at, gold_at = (None if name is None else table.index(name) for name in (context, gold))
+    text_at = term_column(table, column, {context_at, gold_at}, notify)
+    added = match_columns(table, prefix, k, parts=parts)
+    check_output(output, overwrite=overwrite, source=table)
+
+    def names(*indices: int | None) -> list[str]:
+        return [table.columns[index].name for index in indices if index is not None]
+
+    aliases = prepare.aliases(read_vocabulary(vocabulary, notify=notify))
+    known = dict(aliases)
+    if backup is not None:
+        options["backup"] = prepare.aliases(read_vocabulary(backup, notify=notify))
+        _check_ids([id_ for id_, _ in options["backup"]], known, str(backup), notify)
+    if examples is not None:
+        options["examples"] = read_examples(
+            examples,
+            texts=names(text_at),
+            ids=[*names(gold_at), f"{prefix}_id"],
+            contexts=names(context_at),
+            notify=notify,
+        )
+        _check_ids([id_ for _, id_, _ in options["examples"]], known, str(examples), notify)
+        options["examples"] = list(prepare.examples(options["examples"]))
+    if gold_at is not None:
+        labels = (id_ for _, id_, _ in labelled_rows(table, text_at, gold_at, None))
+        _check_ids(labels, known, f"column {gold!r} of {table.name}", notify)
+
+    linker = Linker(aliases, progress=progress, **options)
+    summary = Summary(Path(output), linker.choices, linker.reused, threshold)
+    lookup = Lookup(linker, k, threshold)
+
+    def linked(bar: Progress) -> Iterator[Row]:
+        for batch in batched(table, _BATCH_ROWS):
+            bar.update(summary.rows, f"Linking row {summary.rows + 1:,} of {len(table):,}")
+            queries = [query_in(row, text_at, context_at) for row in batch]
+            found = lookup([(prepare(text), around) for text, around in queries])
+            for row, (text, _), matches in zip(batch, queries, found, strict=True):
+                summary.count(text, matches)
+                yield row + match_cells(matches, k, parts=parts)
+
+    linker.progress = False  # one bar at a time
+    with Progress(len(table), visible=progress) as bar:
+        write_table(
+            output, [*table.columns, *added], linked(bar), overwrite=overwrite, source=table
+        )
+    summary.lookups = lookup.count
+    if gold_at is not None:
+        linker.progress = progress
+        labelled = labelled_rows(table, text_at, gold_at, context_at)
+        summary.evaluation = linker.evaluate(prepare.examples(labelled))
+    return summary
+
+
+def _check_ids(labels: Iterable[str], known: Collection[str], place: str, notify: Notify) -> None:
+    """Catch ids of another list, or that a spreadsheet has turned from ``007`` into ``7``."""
+    distinct = dict.fromkeys(labels)
+    strangers = [
+        label
+        for label in distinct
+        if label not in known and not any(part.strip() in known for part in label.split("|"))
+    ]
+    if not distinct:
+        raise FileError(f"There are no ids in {place}. Fill some in, or leave the option out.")
+    if len(strangers) == len(distinct):
+        raise FileError(
+            f"None of the ids in {place} is in the vocabulary: {strangers[0]!r:.100} is not, and "
+            f"the vocabulary's first is {next(iter(known))!r:.100}. Use the same ids in both."
+        )
+    if strangers:
+        notify(
+            f"The vocabulary lacks {len(strangers):,} of the {len(distinct):,} ids in {place}, "
+            f"such as {strangers[0]!r:.100}."
+        )
