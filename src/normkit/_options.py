@@ -7,7 +7,7 @@ from typing import Any
 from normkit.errors import OptionError
 
 
-def whole(name: str, value: Any, *, at_least: int = 1) -> int:
+def check_int(name: str, value: Any, *, at_least: int = 1) -> int:
     """Return an option that must be a whole number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
         raise OptionError(
@@ -16,14 +16,16 @@ def whole(name: str, value: Any, *, at_least: int = 1) -> int:
     return int(value)
 
 
-def odd(name: str, value: Any) -> int:
+def check_odd(name: str, value: Any) -> int:
     """Return the size of a kernel that must have a centre."""
-    if whole(name, value) % 2 == 0:
+    if check_int(name, value) % 2 == 0:
         raise OptionError(f"{name} must be odd to keep the map's size, but got {value!r}.")
     return int(value)
 
 
-def real(name: str, value: Any, *, at_least: float = -math.inf, above: float = -math.inf) -> float:
+def check_float(
+    name: str, value: Any, *, at_least: float = -math.inf, above: float = -math.inf
+) -> float:
     """Return an option that must be a finite number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise OptionError(f"{name} must be a finite number, but got {value!r}.")
@@ -34,14 +36,14 @@ def real(name: str, value: Any, *, at_least: float = -math.inf, above: float = -
     return number
 
 
-def share(name: str, value: Any) -> float:
+def check_fraction(name: str, value: Any) -> float:
     """Return an option that must lie from 0 to 1."""
-    if real(name, value, at_least=0) > 1:
+    if check_float(name, value, at_least=0) > 1:
         raise OptionError(f"{name} must lie from 0 to 1, but got {value!r}.")
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     """Return an option that must be true or false; the string ``"false"`` is neither."""
     if value not in (True, False):
         raise OptionError(f"{name} must be True or False, but got {value!r}.")

@@ -12,15 +12,15 @@ from normkit._model.inputs import Example
 from normkit._model.trace.recording import projections_in_sight
 from normkit.adapt.batches import mask_of, padding_of, real_rows
 from normkit.errors import RewriteError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.report.terminal import Progress
 
 
-class Enough(BaseException):
+class StopForward(BaseException):
     """Ends a forward pass that has shown what was wanted of it. No model catches it."""
 
 
-class Gauge:
+class Observer:
     """Pools the values that enter or leave a module. A subclass acts on them in :meth:`correct`.
 
     Attributes:
@@ -44,7 +44,7 @@ class Gauge:
         self.mean = self.mean + share * shift
 
     def summarize(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.var_mean(widen(rows), 0, correction=0)
+        return torch.var_mean(upcast(rows), 0, correction=0)
 
     def correct(self, x: Tensor) -> Tensor:
         """Act on what is known so far, and return what the next layer gets in place of ``x``."""
@@ -53,7 +53,7 @@ class Gauge:
 
 def measure(
     model: nn.Module,
-    gauges: Mapping[str, Gauge],
+    gauges: Mapping[str, Observer],
     examples: Iterable[Example],
     *,
     exact: bool = False,
@@ -87,7 +87,7 @@ def measure(
 
 
 class _Session:
-    def __init__(self, model: nn.Module, gauges: Mapping[str, Gauge]) -> None:
+    def __init__(self, model: nn.Module, gauges: Mapping[str, Observer]) -> None:
         self._model, self._gauges = model, gauges
         self._calls: collections.Counter[str] = collections.Counter()
         self._padding: Tensor | None = None
@@ -114,7 +114,7 @@ class _Session:
 
     def run(self, example: Example) -> None:
         self._calls, self._padding = collections.Counter(), padding_of(example)
-        with contextlib.suppress(Enough):
+        with contextlib.suppress(StopForward):
             example.run_or_explain(self._model)
         self.most_calls |= self._calls
 
@@ -127,7 +127,7 @@ class _Session:
                 gauge.add(rows)
         x = gauge.correct(x) if gauge.count else x
         if self.only == name and self._calls[name] == self.most_calls[name]:
-            raise Enough
+            raise StopForward
         return x
 
 

@@ -77,7 +77,7 @@ def _suggest_name(glob: str, names: Iterable[str]) -> str:
     return str(unknown("name", glob, names)).partition(" Choose from")[0]
 
 
-def untouchable(site: Site) -> str:
+def skip_reason(site: Site) -> str:
     """Say why no rewrite can change this site, if none can."""
     if site.functional:
         return "it is a function call inside its module's forward, not a layer"

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from normkit._model.detect.sites import Site
-from normkit._model.detect.spec import Behaviour, apply_tail, member
+from normkit._model.detect.spec import NormSpec, apply_tail, member
 from normkit._model.moments import spread
-from normkit._model.select import untouchable
+from normkit._model.select import skip_reason
 from normkit._model.undo import Journal
 from normkit.adapt.batches import mask_of, real_rows
 from normkit.errors import InputError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.batch import MaskedBatchNorm
 from normkit.rewrite import edits
 
 
-class Takeover(nn.Module):
+class ForwardOverride(nn.Module):
     """A child of a norm, whose :meth:`run` stands in for that norm's ``forward``.
 
     The norm keeps its class, hooks and state-dict keys. The child's own state is in the state dict
@@ -56,16 +56,16 @@ class Takeover(nn.Module):
 def unavailable(site: Site) -> str:
     """Say why no adaptation can change this site, if none can."""
     for child in site.module.children():
-        if isinstance(child, Takeover):
+        if isinstance(child, ForwardOverride):
             return f"{child.label} has adapted it already; undo that first"
-    return untouchable(site)
+    return skip_reason(site)
 
 
-def batch_norm_of(site: Site) -> Behaviour | None:
+def batch_norm_of(site: Site) -> NormSpec | None:
     """Describe a site that, in eval, is a gain and a bias on its standardized input."""
     if type(site.module) is MaskedBatchNorm:
         running, norm = ("running_mean", "running_var"), site.module
-        return Behaviour(
+        return NormSpec(
             "batch", (norm.dim,), -1, eps=norm.eps, gain="weight", bias="bias", running=running
         )
     behaviour = site.behaviour
@@ -77,7 +77,7 @@ def no_batch_norm(site: Site) -> str:
     return unavailable(site) or reason * (batch_norm_of(site) is None)
 
 
-class BatchNormTakeover(Takeover):
+class BatchNormOverride(ForwardOverride):
     """Gives a BatchNorm other statistics. Its gain, its bias and any activation inside stay."""
 
     def __init__(self, site: Site) -> None:
@@ -102,7 +102,7 @@ class BatchNormTakeover(Takeover):
         if alone:
             self.require_several(x, axis)
         others = [other for other in range(x.dim()) if other != axis % x.dim()]
-        variance, mean = torch.var_mean(widen(x), others, correction=0)
+        variance, mean = torch.var_mean(upcast(x), others, correction=0)
         return mean, variance
 
     def input(self, args: Any, kwargs: Any) -> Tensor:
@@ -125,7 +125,7 @@ class BatchNormTakeover(Takeover):
         behaviour, scale = self.behaviour, deviation.reciprocal()
         if behaviour.gain:
             scale = scale * (
-                widen(member(self.norm, behaviour.gain)) + behaviour.zero_centered
+                upcast(member(self.norm, behaviour.gain)) + behaviour.zero_centered
             ).view(-1)
         y = (x - spread(mean, x, behaviour.axis)) * spread(scale, x, behaviour.axis)
         if behaviour.bias:

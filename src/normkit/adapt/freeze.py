@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from normkit._model.detect.sites import Site, find
-from normkit._model.select import Globs, Where, matching, obstruction, select, untouchable
+from normkit._model.select import Globs, Where, matching, obstruction, select, skip_reason
 from normkit._model.undo import Journal
 from normkit.adapt.choosing import sift
 from normkit.adapt.undoing import keep_values
@@ -67,7 +67,7 @@ def norm_parameters(site: Site) -> dict[str, nn.Parameter]:
 
 def untrainable(site: Site) -> str:
     if site.functional:
-        return untouchable(site)
+        return skip_reason(site)
     return obstruction(site.module) or "it has no parameters" * (not norm_parameters(site))
 
 

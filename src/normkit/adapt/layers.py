@@ -8,7 +8,7 @@ from normkit._model.detect.sites import Site
 from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked, Call, Node
 from normkit._model.trace.linears import Linear, as_linear
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.rewrite.absorption import Layer, editable_layers
 
@@ -33,7 +33,9 @@ class Correctable(NamedTuple):
         return use.node.outputs[0].shape[use.output_axis]
 
 
-def linear_layers(survey: Survey, where: Where) -> tuple[dict[str, Correctable], dict[str, str]]:
+def linear_layers(
+    survey: TracedModel, where: Where
+) -> tuple[dict[str, Correctable], dict[str, str]]:
     """Return the chosen layers by name, in the order of their calls, and reasons for the rest."""
     model = survey.model
     products: dict[str, list[Node]] = {}
@@ -53,7 +55,7 @@ def linear_layers(survey: Survey, where: Where) -> tuple[dict[str, Correctable],
     return found, skipped
 
 
-def _correctable(survey: Survey, site: Site, nodes: list[Node]) -> Correctable:
+def _correctable(survey: TracedModel, site: Site, nodes: list[Node]) -> Correctable:
     uses = [use for node in nodes if (use := as_linear(node))]
     if len(uses) < len(nodes):
         raise Blocked(_COMPUTED)

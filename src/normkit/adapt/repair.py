@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from normkit._model.inputs import Example
-from normkit._model.moments import Gauge, measure, spread
+from normkit._model.moments import Observer, measure, spread
 from normkit._model.select import Where
-from normkit._model.trace.traced_model import Survey
-from normkit._options import flag, real
+from normkit._model.trace.traced_model import TracedModel
+from normkit._options import check_bool, check_float
 from normkit.adapt.batches import batches
 from normkit.adapt.layers import Correctable, linear_layers
 from normkit.errors import OptionError, RewriteError, unknown
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.rewrite.absorption import Absorption
 from normkit.rewrite.changes import Changes, transaction
 from normkit.rewrite.swap import SAVE_NOTE
@@ -64,10 +64,10 @@ def renormalize(
     """
     if mode not in _MODES:
         raise unknown("mode", mode, _MODES)
-    eps, exact = real("eps", eps, at_least=0), flag("exact", exact)
+    eps, exact = check_float("eps", eps, at_least=0), check_bool("exact", exact)
     shares = _shares(model, parents, weights)
     first, stream = batches(model, data)
-    examples, survey = list(stream), Survey(model, first)
+    examples, survey = list(stream), TracedModel(model, first)
     layers, skipped = linear_layers(survey, where)
 
     targets = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64, device="cpu"))
@@ -101,7 +101,7 @@ def _shares(
             "copy.deepcopy of one that is changed in place."
         )
     values = [1.0] * len(listed) if weights is None else weights
-    shares = [real("Each weight", value, at_least=0) for value in values]
+    shares = [check_float("Each weight", value, at_least=0) for value in values]
     if len(shares) != len(listed) or not sum(shares):
         raise OptionError(
             f"weights needs a share for each of {len(listed)} parents, not {weights}."
@@ -111,11 +111,11 @@ def _shares(
 
 def measure_outputs(
     model: nn.Module, layers: dict[str, Correctable], examples: Sequence[Example], progress: bool
-) -> dict[str, Gauge]:
+) -> dict[str, Observer]:
     """Measure the layers of these names in a model of the same architecture."""
     modules = dict(model.named_modules())
     gauges = {
-        name: Gauge(modules[name], layer.axis, on_output=True)
+        name: Observer(modules[name], layer.axis, on_output=True)
         for name, layer in layers.items()
         if name in modules
     }
@@ -129,7 +129,7 @@ def measure_outputs(
     return gauges
 
 
-class Repair(Gauge):
+class Repair(Observer):
     """Brings a layer's output to a target: its means, stacked on its deviations."""
 
     def __init__(self, module: nn.Module, axis: int, target: Tensor, mode: str, eps: float) -> None:
@@ -143,6 +143,6 @@ class Repair(Gauge):
         return scale, (mean - scale * self.mean) * (self._mode != "rescale")
 
     def correct(self, x: Tensor) -> Tensor:
-        wide = widen(x)
+        wide = upcast(x)
         scale, shift = (spread(vector.to(wide), x, self.axis) for vector in self.affine())
         return (wide * scale + shift).to(x.dtype)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from normkit import catalog
 from normkit._model.detect.sites import Site, find
 from normkit._model.inputs import undisturbed
-from normkit._model.select import Selector, Where, select, untouchable
+from normkit._model.select import Selector, Where, select, skip_reason
 from normkit._model.undo import Journal
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.adapt import calibration
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt
@@ -112,9 +112,9 @@ def replace_gradually(
         raise unknown("schedule", schedule, SCHEDULES)
     if to == "prepbn":
         raise OptionError("prepbn is a gradual replacement itself. Replace by 'repbn' instead.")
-    steps, delay = whole("steps", steps), whole("delay", delay, at_least=0)
+    steps, delay = check_int("steps", steps), check_int("delay", delay, at_least=0)
     weight = 0.1 * removal if auxiliary_weight is None else auxiliary_weight
-    weight = real("auxiliary_weight", weight, at_least=0)
+    weight = check_float("auxiliary_weight", weight, at_least=0)
 
     first, examples = batches(model, data)
     found = select(model, find(model, first), where)
@@ -156,7 +156,7 @@ def replace_gradually(
 
 
 def _obstacle(site: Site, method: catalog.Method, options: Mapping[str, Any]) -> str:
-    if reason := untouchable(site) or unsuited(site, method, options_for(site, options)):
+    if reason := skip_reason(site) or unsuited(site, method, options_for(site, options)):
         return reason
     if site.axis != -1 or site.activation or (site.behaviour and len(site.behaviour.shape) > 1):
         return "it is not a plain norm over the last axis"

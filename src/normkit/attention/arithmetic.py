@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 
 
 def scale_for(query: Tensor, scale: float | None) -> float:
     """Return the scale of the scores: ``1 / sqrt(channels)`` unless one is given."""
-    return query.size(-1) ** -0.5 if scale is None else real("scale", scale)
+    return query.size(-1) ** -0.5 if scale is None else check_float("scale", scale)
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.attention.checks import check_heads, checked_mask
 from normkit.attention.state import State
 from normkit.attention.visibility import Causal, Masked, Whole
@@ -51,7 +51,7 @@ class Call:
         check_heads(owner, query, key, value)
         self.query, self.key, self.value = query, key, key[..., :0] if value is None else value
         self.mask = checked_mask(owner, attn_mask, (*query.shape[:-1], key.size(-2)))
-        self.is_causal, self.state = flag("is_causal", is_causal), state
+        self.is_causal, self.state = check_bool("is_causal", is_causal), state
         self.dtype = torch.float64 if query.dtype == torch.float64 else torch.float32
         self.start = 0
         if state is not None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.attention.core import Heads, Layout, merge
 from normkit.errors import InputError, OptionError
 
@@ -25,7 +25,7 @@ class ValueConvolution(nn.Module):
                 f"grid is a tuple (height, width) for a layer that is not causal, but got {grid!r} "
                 f"with is_causal={self.is_causal}. Leave it out to convolve along the sequence."
             )
-        if whole("kernel_size", kernel_size) % 2 == 0 and not self.is_causal:
+        if check_int("kernel_size", kernel_size) % 2 == 0 and not self.is_causal:
             raise OptionError(f"kernel_size must be odd to be centred, but got {kernel_size}.")
         kind = nn.Conv1d if grid is None else nn.Conv2d
         padding, dim = 0 if self.is_causal else kernel_size // 2, layout.dim

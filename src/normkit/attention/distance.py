@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.attention.arithmetic import squared_distances
 from normkit.attention.call import Call
 from normkit.attention.multihead import register
@@ -41,7 +41,7 @@ def inverse_distance_attention(
         4.0
     """
     call = Call("inverse_distance_attention", query, key, value, attn_mask, is_causal, state)
-    power, eps = real("power", power, above=0), real("eps", eps, above=0)
+    power, eps = check_float("power", power, above=0), check_float("eps", eps, above=0)
     with without_autocast(query):
         visible, q, k, v = call.quadratic()
         # In logarithms a high power cannot overflow, and the floor gives distance 0 a gradient.

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import scale_for
 from normkit.attention.call import Call
 from normkit.attention.core import Core, Heads, Layout, merge, separate
@@ -38,7 +38,7 @@ def galerkin_attention(
         [[[2.0, -2.0]]]
     """
     call = Call("galerkin_attention", query, key, value, attn_mask, is_causal, state)
-    normalize, eps = flag("normalize", normalize), real("eps", eps, above=0)
+    normalize, eps = check_bool("normalize", normalize), check_float("eps", eps, above=0)
 
     def formula(visible: Visible, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if normalize:
@@ -72,7 +72,7 @@ def fourier_attention(
         [[[6.0, 2.0]]]
     """
     call = Call("fourier_attention", query, key, value, attn_mask, is_causal, state)
-    normalize, eps = flag("normalize", normalize), real("eps", eps, above=0)
+    normalize, eps = check_bool("normalize", normalize), check_float("eps", eps, above=0)
     factor = scale_for(query, scale)
 
     def formula(visible: Visible, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

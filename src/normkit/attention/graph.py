@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, share, whole
+from normkit._options import check_bool, check_fraction, check_int
 from normkit.attention.checks import check_shape
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn import BatchNorm, LayerNorm
 from normkit.nn.base import Device, DType
 
@@ -52,16 +52,16 @@ class GraphTransformerLayer(nn.Module):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.dim, self.num_heads = whole("dim", dim), whole("num_heads", num_heads)
+        self.dim, self.num_heads = check_int("dim", dim), check_int("num_heads", num_heads)
         if dim % num_heads:
             raise OptionError(f"num_heads must divide dim, but got {num_heads} and {dim}.")
         if norm not in _NORMS:
             raise unknown("norm", norm, _NORMS)
-        dropout = share("dropout", dropout)
+        dropout = check_fraction("dropout", dropout)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.qkv = nn.Linear(dim, 3 * dim, bias=False, **factory)
         self.nodes = _Update(dim, norm, dropout, factory)
-        has_edges = flag("edge_features", edge_features)
+        has_edges = check_bool("edge_features", edge_features)
         self.edge_projection = nn.Linear(dim, dim, bias=False, **factory) if has_edges else None
         self.edges = _Update(dim, norm, dropout, factory) if has_edges else None
 
@@ -77,7 +77,7 @@ class GraphTransformerLayer(nn.Module):
         """
         self._check(x, edge_index, edge_attr)
         (source, target), heads = edge_index.long(), (self.num_heads, self.dim // self.num_heads)
-        q, k, v = widen(self.qkv(x)).unflatten(-1, (3, *heads)).unbind(-3)
+        q, k, v = upcast(self.qkv(x)).unflatten(-1, (3, *heads)).unbind(-3)
         scores = q.index_select(0, target) * k.index_select(0, source) * heads[1] ** -0.5
         if self.edge_projection is not None:
             scores = scores * self.edge_projection(edge_attr).unflatten(-1, heads)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.attention.arithmetic import divide
 from normkit.attention.call import Call
 from normkit.attention.checks import check_shape
@@ -18,7 +18,7 @@ from normkit.attention.state import State
 from normkit.attention.visibility import Masked, Streamed
 from normkit.errors import InputError, OptionError
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 # The authors' fit of the variance of the log weights, as a line in that of the exponents.
 _SLOPE, _INTERCEPT = 0.14855178144710912, -0.35487039130661086
@@ -83,13 +83,13 @@ def log_normal_attention(
     if key.size(-2) != query.size(-2):
         raise InputError(f"With block_size, {owner} needs a key for each query.")
     with without_autocast(query):
-        local = _within_blocks(call, whole("block_size", block_size))
+        local = _within_blocks(call, check_int("block_size", block_size))
     return ((local + call.linear(formula)) / 2).to(query.dtype)
 
 
 def _deviation(x: Tensor, seen: Tensor | None) -> Tensor:
     """Return the standard deviation of all entries of the rows seen; zero if there is only one."""
-    x = widen(x.detach())
+    x = upcast(x.detach())
     if seen is None:
         return x.std() if x.numel() > 1 else x.new_zeros(())
     count = seen.expand_as(x).sum()
@@ -101,7 +101,7 @@ def _given(name: str, deviation: float | Tensor, call: Call) -> Tensor:
     if isinstance(deviation, Tensor):
         check_shape("log_normal_attention", name, deviation, (), "or as a number")
         return deviation.detach().to(call.dtype)
-    return call.query.new_full((), real(name, deviation, above=0), dtype=call.dtype)
+    return call.query.new_full((), check_float(name, deviation, above=0), dtype=call.dtype)
 
 
 def _log_weights(q: Tensor, k: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ class LogNormalCore(Core):
 
     def __init__(self, layout: Layout, *, momentum: float = 0.1, **options: Any) -> None:
         super().__init__(layout, **options)
-        self.momentum = real("momentum", momentum, at_least=0)
+        self.momentum = check_float("momentum", momentum, at_least=0)
         if momentum > 1:
             raise OptionError(f"momentum must be from 0 to 1, but got {momentum}.")
         self.register_buffer("running_std", torch.ones(2, **layout.factory))

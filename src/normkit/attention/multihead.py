@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 from torch import Tensor, nn
 
 from normkit import catalog
-from normkit._options import flag, whole
+from normkit._options import check_bool, check_int
 from normkit.attention.checks import check_shape, checked_mask
 from normkit.attention.core import Core, Function, Heads, Layout, keyword_only
 from normkit.attention.qk_norm import QKNorm
@@ -65,8 +65,8 @@ class MultiHeadAttention(nn.Module):
         method, hosted = lookup(attention)
         catalog.check_options(method, options)
         self.attention, self.is_causal = attention, _causality(method, is_causal)
-        self.dim, self.num_heads = whole("dim", dim), whole("num_heads", num_heads)
-        self.num_kv_heads = whole(
+        self.dim, self.num_heads = check_int("dim", dim), check_int("num_heads", num_heads)
+        self.num_kv_heads = check_int(
             "num_kv_heads", num_heads if num_kv_heads is None else num_kv_heads
         )
         if dim % num_heads or num_heads % self.num_kv_heads:
@@ -89,7 +89,7 @@ class MultiHeadAttention(nn.Module):
         self.head_dim = layout.head_dim
         self._heads = {p: num_heads if p == "query" else self.num_kv_heads for p in projections}
         width = sum(self._heads.values()) * self.head_dim
-        self.qkv = nn.Linear(dim, width, flag("bias", bias), **layout.factory)
+        self.qkv = nn.Linear(dim, width, check_bool("bias", bias), **layout.factory)
         self.qk_norm = None if qk_norm is None else QKNorm(qk_norm, layout, qk_eps, typical_length)
         self.core = hosted.core(layout, **options)
         self.output = nn.Linear(dim, dim, bias, **layout.factory)
@@ -166,7 +166,7 @@ class MultiHeadAttention(nn.Module):
 def _causality(method: catalog.Method, is_causal: bool | None) -> bool:
     if is_causal is None:
         return "causal" in method.traits and "bidirectional" not in method.traits
-    form = "causal" if flag("is_causal", is_causal) else "bidirectional"
+    form = "causal" if check_bool("is_causal", is_causal) else "bidirectional"
     if form not in method.traits:
         others = [other.name for other in catalog.methods("attention") if form in other.traits]
         raise OptionError(f"{method.name} has no {form} form. These do: {', '.join(others)}.")

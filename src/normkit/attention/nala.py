@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.attention.arithmetic import divide
 from normkit.attention.call import Call
 from normkit.attention.checks import check_shape
@@ -52,8 +52,8 @@ def nala_attention(
     """
     owner = "nala_attention"
     call = Call(owner, query, key, value, attn_mask, is_causal, state)
-    power, tau = real("power", power, above=0), real("tau", tau, at_least=0)
-    eps = real("eps", eps, at_least=0)
+    power, tau = check_float("power", power, above=0), check_float("tau", tau, at_least=0)
+    eps = check_float("eps", eps, at_least=0)
     if rope_cos is not None or rope_sin is not None:
         for name, table in (("rope_cos", rope_cos), ("rope_sin", rope_sin)):
             check_shape(owner, name, table, tuple(query.shape[-2:]), "(tokens, channels)")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.attention.arithmetic import divide, root
 from normkit.attention.call import Call
 from normkit.attention.checks import per_head
@@ -49,7 +49,7 @@ def normalized_attention(
     """
     owner = "normalized_attention"
     call = Call(owner, query, key, value, attn_mask, is_causal, state)
-    eps = real("eps", eps, at_least=0)
+    eps = check_float("eps", eps, at_least=0)
     gain = None if gain is None else per_head(owner, "gain", gain, query)
     bias = None if bias is None else per_head(owner, "bias", bias, query)
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.attention.core import Layout
 from normkit.errors import OptionError, unknown
 from normkit.nn import FixNorm, RMSNorm, ScaleNorm
@@ -38,7 +38,7 @@ class QKNorm(nn.Module):
         self.query: nn.Module
         self.key: nn.Module
         if kind == "l2":
-            if whole("typical_length", length) < 2:
+            if check_int("typical_length", length) < 2:
                 raise OptionError("typical_length must be 2 or more, but got 1.")
             self.query = ScaleNorm(size, eps=eps, **layout.factory)
             self.key = FixNorm(size, eps=eps)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.attention.call import Call
 from normkit.attention.checks import check_shape
 from normkit.attention.core import Core, Heads, Layout, merge, separate
@@ -14,7 +14,7 @@ from normkit.attention.multihead import register
 from normkit.attention.state import State
 from normkit.attention.visibility import Causal
 from normkit.errors import InputError
-from normkit.functional.statistics import inverse_rms, widen
+from normkit.functional.statistics import inverse_rms, upcast
 
 
 def regla_attention(
@@ -60,9 +60,9 @@ def regla_attention(
         )
     check_shape(owner, "gate", gate, tuple(query.shape), "like the query")
     check_shape(owner, "refine", refine, tuple(query.shape), "like the query")
-    normalize, eps = flag("normalize", normalize), real("eps", eps, above=0)
+    normalize, eps = check_bool("normalize", normalize), check_float("eps", eps, above=0)
     deviation = math.e * math.sqrt(query.size(-1) * (math.e**2 - 1))
-    factor = 1 / deviation if scale is None else real("scale", scale)
+    factor = 1 / deviation if scale is None else check_float("scale", scale)
 
     def formula(visible: Causal, q: Tensor, k: Tensor, v: Tensor, g: Tensor, r: Tensor) -> Tensor:
         g, r = g.to(q.dtype), r.to(q.dtype)
@@ -91,7 +91,7 @@ class ReGLACore(Core):
 
     def forward(self, heads: Heads) -> Tensor:
         # bfloat16 has no value between 0.996 and 1, where a long memory's gates lie.
-        gates = widen(self.gates(heads.x)).sigmoid()
+        gates = upcast(self.gates(heads.x)).sigmoid()
         gate, refine = separate(gates, heads.query.size(-1)).chunk(2, -3)
         given = {"gate": gate, "refine": refine, "attn_mask": heads.attn_mask, "state": heads.state}
         y = self.function(heads.query, heads.key, heads.value, **given, **self.options)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import divide, root, squared_distances
 from normkit.attention.call import Call
 from normkit.attention.core import Core, Heads, Layout, merge
@@ -14,7 +14,7 @@ from normkit.attention.multihead import register
 from normkit.attention.state import State
 from normkit.attention.visibility import Visible
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import centre, widen
+from normkit.functional.statistics import centre, upcast
 
 # The exact form has a vector for each pair of tokens. It holds about so many numbers at a time.
 PAIR_BUDGET = 2**21
@@ -47,13 +47,13 @@ def relation_attention(
         [[[1.0, -1.0]]]
     """
     call = Call("relation_attention", query, key, None, attn_mask, is_causal, state)
-    eps = real("eps", eps, at_least=0)
+    eps = check_float("eps", eps, at_least=0)
 
     def factored(visible: Visible, q: Tensor, k: Tensor, _: Tensor) -> Tensor:
         total = visible.total("features", _standardize(k, eps).exp())
         return _standardize(q, eps).exp() * (total / visible.count(q))
 
-    if flag("linear", linear):
+    if check_bool("linear", linear):
         return call.linear(factored)
     with without_autocast(query):
         visible, q, k, _ = call.quadratic()
@@ -92,7 +92,7 @@ class RelationCore(Core):
         super().__init__(layout, eps=eps, **options)
 
     def forward(self, heads: Heads) -> Tensor:
-        y = merge(self.attend(heads, widen(heads.query), heads.key))
+        y = merge(self.attend(heads, upcast(heads.query), heads.key))
         return _standardize(y, self.options["eps"]).to(heads.query.dtype)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import divide, scale_for
 from normkit.attention.call import Call
 from normkit.attention.checks import per_head
@@ -45,11 +45,14 @@ def relu_attention(
         10.0
     """
     call = Call("relu_attention", query, key, value, attn_mask, is_causal, state)
-    factor, regularize = scale_for(query, scale), flag("return_regularizer", return_regularizer)
+    factor, regularize = (
+        scale_for(query, scale),
+        check_bool("return_regularizer", return_regularizer),
+    )
     if isinstance(gamma, Tensor):
         gamma = per_head("relu_attention", "gamma", gamma, query).to(call.dtype)
     else:
-        gamma = real("gamma", gamma, above=0)
+        gamma = check_float("gamma", gamma, above=0)
     with without_autocast(query):
         visible, q, k, v = call.quadratic()
         count = visible.count(q)
@@ -83,7 +86,7 @@ class ReLUCore(Core):
 
     def __init__(self, layout: Layout, *, regularizer: float = 0.0, **options: Any) -> None:
         super().__init__(layout, **options)
-        self.regularizer = real("regularizer", regularizer, at_least=0)
+        self.regularizer = check_float("regularizer", regularizer, at_least=0)
         self._term: Tensor | None = None
 
     def forward(self, heads: Heads) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.attention.arithmetic import divide
 from normkit.attention.call import Call
 from normkit.attention.convolution import value_convolution
@@ -35,7 +35,7 @@ def simplified_linear_attention(
         7.0
     """
     call = Call("simplified_linear_attention", query, key, value, attn_mask, is_causal, state)
-    eps = real("eps", eps, at_least=0)
+    eps = check_float("eps", eps, at_least=0)
 
     def formula(visible: Visible, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         weighted, weights = visible.attend_and_sum(q.relu(), k.relu(), v)

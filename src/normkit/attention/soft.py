@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.attention.arithmetic import divide, squared_distances
 from normkit.attention.call import Call
 from normkit.attention.checks import check_heads
@@ -15,7 +15,7 @@ from normkit.attention.multihead import register
 from normkit.attention.visibility import Visible
 from normkit.errors import InputError
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn import LayerNorm
 
 
@@ -58,12 +58,14 @@ def soft_attention(
     call = Call(
         f"{owner}, whose queries are its keys,", query, query, value, attn_mask, False, None
     )
-    factor = query.size(-1) ** -0.25 if scale is None else real("scale", scale)
+    factor = query.size(-1) ** -0.25 if scale is None else check_float("scale", scale)
     landmarks = call.ready(key, None)
     with without_autocast(query):
         among = _gaussian(landmarks, landmarks)
-        inverse = _inverse(among, real("ridge", ridge, at_least=0), whole("iterations", iterations))
-    if flag("symmetric_norm", symmetric_norm):
+        inverse = _inverse(
+            among, check_float("ridge", ridge, at_least=0), check_int("iterations", iterations)
+        )
+    if check_bool("symmetric_norm", symmetric_norm):
         weights = among.sum(-1, keepdim=True).rsqrt()
         inverse = weights * inverse * weights.mT
 
@@ -107,7 +109,7 @@ class SOFTCore(Core):
         **options: Any,
     ) -> None:
         super().__init__(layout, **options)
-        self.landmarks, size = whole("landmarks", landmarks), layout.head_dim
+        self.landmarks, size = check_int("landmarks", landmarks), layout.head_dim
         self.sampler = nn.Sequential(
             nn.Linear(size, size, bias=False, **layout.factory),
             LayerNorm(size, **layout.factory),
@@ -133,7 +135,7 @@ class SOFTCore(Core):
             (rank - 1) * self.landmarks < (run + 1) * count
         )
         inside = (inside & real).mT
-        weights = widen(inside.to(query.dtype))
+        weights = upcast(inside.to(query.dtype))
         return divide(weights, weights.sum(-1, keepdim=True)).to(query.dtype) @ query.where(real, 0)
 
 

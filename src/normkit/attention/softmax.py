@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.attention.arithmetic import scale_for
 from normkit.attention.call import Call
 from normkit.attention.core import Core, Heads, Layout, merge
@@ -20,7 +20,9 @@ class SoftmaxCore(Core):
     """Goes straight to torch where it can: the layer's own projections need no checks."""
 
     def __init__(self, layout: Layout, *, scale: float | None = None) -> None:
-        super().__init__(layout, **({} if scale is None else {"scale": real("scale", scale)}))
+        super().__init__(
+            layout, **({} if scale is None else {"scale": check_float("scale", scale)})
+        )
         self._grouped = layout.num_kv_heads != layout.num_heads
 
     def forward(self, heads: Heads) -> Tensor:
@@ -91,7 +93,7 @@ def log_length_attention(
         2.0
     """
     call = Call("log_length_attention", query, key, value, attn_mask, is_causal, state)
-    base = math.e if base_length is None else real("base_length", base_length, above=1)
+    base = math.e if base_length is None else check_float("base_length", base_length, above=1)
     return _fused(call, scale_for(query, scale) / math.log(base), by_length=True)
 
 

@@ -12,7 +12,7 @@ from normkit.attention.state import State
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 
 def sparsemax(input: Tensor, dim: int = -1) -> Tensor:
@@ -29,7 +29,7 @@ def sparsemax(input: Tensor, dim: int = -1) -> Tensor:
     check_input("sparsemax", input)
     if not -input.dim() <= dim < input.dim():
         raise InputError(f"sparsemax got dim={dim}, which shape {tuple(input.shape)} lacks.")
-    z = widen(input).movedim(dim, -1)
+    z = upcast(input).movedim(dim, -1)
     z = z - z.detach().amax(-1, keepdim=True).clamp_min(torch.finfo(z.dtype).min)
     # tau is the largest of the thresholds that would make the top 1, 2, ... entries sum to one.
     sums = z.detach().sort(-1, descending=True).values.cumsum(-1)

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.attention.multihead import MultiHeadAttention
 from normkit.attention.rotary import Rotation
 from normkit.nn.base import Device, DType
@@ -32,7 +32,7 @@ class SphericalAttention(MultiHeadAttention):
         device: Device = None,
         dtype: DType = None,
     ) -> None:
-        scale = math.sqrt(whole("dim", dim) / whole("num_heads", num_heads))
+        scale = math.sqrt(check_int("dim", dim) / check_int("num_heads", num_heads))
         super().__init__(dim, num_heads, is_causal=is_causal, device="meta", scale=scale)
         self.qkv = UnitLinear(dim, 3 * dim, device=device, dtype=dtype)
         self.output = UnitLinear(dim, dim, writes=True, device=device, dtype=dtype)

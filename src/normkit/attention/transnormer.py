@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.attention.call import Call
 from normkit.attention.checks import check_shape, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
@@ -49,8 +49,8 @@ def transnormer_attention(
     """
     owner = "transnormer_attention"
     call = Call(owner, query, key, value, attn_mask, is_causal, state)
-    normalize, eps = flag("normalize", normalize), real("eps", eps, above=0)
-    start, decay = call.start + real("offset", offset), None
+    normalize, eps = check_bool("normalize", normalize), check_float("eps", eps, above=0)
+    start, decay = call.start + check_float("offset", offset), None
     if slopes is not None:
         if not is_causal:
             raise OptionError(f"{owner} decays the past by slopes, which needs is_causal=True.")
@@ -106,15 +106,15 @@ class TNLCore(Core):
         **options: Any,
     ) -> None:
         super().__init__(layout, **options)
-        if real("depth", depth, at_least=0) > 1:
+        if check_float("depth", depth, at_least=0) > 1:
             raise OptionError(f"depth is layer / (layers - 1), from 0 to 1, but got {depth}.")
         # Numbers and not a buffer, which a cast of the model to bfloat16 would round.
         self.slopes = [slope * (1 - depth + 1e-5) for slope in alibi_slopes(layout.num_heads)]
         # A vector, so that it takes no weight decay.
         theta = nn.Parameter(torch.empty(layout.dim, **layout.factory))
-        self.theta = theta if flag("lrpe", lrpe) else None
+        self.theta = theta if check_bool("lrpe", lrpe) else None
         self.gate = nn.Sequential(
-            nn.Linear(layout.dim, whole("gate_rank", gate_rank), bias=False, **layout.factory),
+            nn.Linear(layout.dim, check_int("gate_rank", gate_rank), bias=False, **layout.factory),
             nn.Linear(gate_rank, layout.dim, bias=False, **layout.factory),
         )
         self.reset_parameters()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normkit._model.inputs import Example
 from normkit.diagnostics.statistics.tokens import Grid, Tokens
 from normkit.errors import InputError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 _MASKS = re.compile(r"(\w+_)?(attention|padding)_mask|mask")
 _DECODER = re.compile(r"decoder_|tgt|labels$")
@@ -169,7 +169,7 @@ class Batch:
         if x.dim() == 4 and axes != (1,) and x.stride(2) > x.stride(1):
             x = x.transpose(1, 2)  # heads that were split off the channels, and moved forward
         grid = self.grid(len(x), x.shape[1:-1], origins)
-        values = widen(x.reshape(len(x), -1, x.size(-1)))
+        values = upcast(x.reshape(len(x), -1, x.size(-1)))
         return Tokens(values, grid, is_feature_map=axes == (1,) and tensor.dim() > 2)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from normkit._model.state import left_as_found
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.trace.variations import runs
 from normkit._model.wrappers import looks_split, unwrapped
 from normkit.diagnostics.batch import Batch, batches_in
@@ -99,9 +99,9 @@ def diagnose(
 def _trace(model: nn.Module, batch: Batch, training: bool) -> tuple[Anatomy, dict[str, Row]]:
     """A survey takes a dozen passes, so it gets a corner of the batch wherever that will do."""
     if runs(model, corner := batch.corner()):
-        survey = Survey(model, corner)
+        survey = TracedModel(model, corner)
         anatomy = Anatomy(model, survey.sites, batch, training)
         if anatomy.called <= survey.graph.calls.keys():  # else an expert was left idle, say
             return anatomy, possible_rewrites(survey)
-    survey = Survey(model, batch.example)
+    survey = TracedModel(model, batch.example)
     return Anatomy(model, survey.sites, batch, training), possible_rewrites(survey)

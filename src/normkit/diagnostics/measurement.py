@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from normkit._model.inputs import summarize, tensors_in, undisturbed
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.observers.attention import AttentionGauge
-from normkit.diagnostics.observers.depth import NO_BRANCH, BlockGauge
+from normkit.diagnostics.observers.attention import AttentionObserver
+from normkit.diagnostics.observers.depth import NO_BRANCH, BlockObserver
 from normkit.diagnostics.observers.float16 import FLOAT16_MAX
 from normkit.diagnostics.observers.gradients import Gradients, reported_loss
 from normkit.diagnostics.observers.nonfinite import first_bad_layer, is_spoilt
-from normkit.diagnostics.observers.norms import NormGauge
+from normkit.diagnostics.observers.norms import NormObserver
 from normkit.diagnostics.observers.outliers import Outliers, Thresholds
 from normkit.diagnostics.statistics.signal import Row, Signal, ratio
 from normkit.diagnostics.structure.anatomy import Anatomy
@@ -46,15 +46,15 @@ class Measurement:
             key for stage in stages for key in (stage.entry, *(s.after for s in stage.sums))
         }
         self._norms = {
-            call.spot.key: NormGauge(
+            call.spot.key: NormObserver(
                 call,
                 Outliers(thresholds) if call.spot.key in on_stream or not stages else None,
                 training=training,
             )
             for call in anatomy.norms
         }
-        self._blocks = [BlockGauge(s, [Outliers(thresholds) for _ in s.sums]) for s in stages]
-        self._attention = [AttentionGauge(*place) for place in anatomy.attention]
+        self._blocks = [BlockObserver(s, [Outliers(thresholds) for _ in s.sums]) for s in stages]
+        self._attention = [AttentionObserver(*place) for place in anatomy.attention]
 
         self._hearers: dict[Key, list[_Hearer]] = {}
         for key, gauge in self._norms.items():

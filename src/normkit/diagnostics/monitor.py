@@ -10,7 +10,7 @@ from normkit._extras import require
 from normkit._model.detect.sites import find
 from normkit._model.state import left_as_found
 from normkit._model.wrappers import unwrapped
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.measurement import Measurement, OtherPath
 from normkit.diagnostics.observers.outliers import Thresholds
@@ -62,7 +62,7 @@ class Monitor:
         training: bool = False,
         thresholds: Thresholds | None = None,
     ) -> None:
-        self._model, self.every, self._log = unwrapped(model), whole("every", every), log
+        self._model, self.every, self._log = unwrapped(model), check_int("every", every), log
         self._training, self._thresholds = training, thresholds or Thresholds()
         self._anatomy: Anatomy | None = None
         self._modules: list[nn.Module] = []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normkit.functional.backend import cpu_kernels, current_backend, takes_kernel
 from normkit.functional.dispatch import backward_takes_kernel, formula_gradients, layouts
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.tokens import Moments, Tokens, fused_moments
 
 
@@ -26,7 +26,7 @@ def masked_batch_norm(
 def _formula(
     tokens: Tokens, eps: float, x: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor | None
 ) -> tuple[Tensor, Moments]:
-    wide = widen(x)
+    wide = upcast(x)
     # The first mean is only an origin. The second mends its rounding, and carries the gradient.
     origin = tokens.means(wide.detach())[1][0]
     distance = tokens.select(wide - origin, 0.0)

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.fx import Proxy
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import InputError, OptionError
 
 
@@ -55,7 +55,7 @@ def check_axis(axis: int) -> None:
 
 def check_groups(dim: int, count: int, kind: str = "groups") -> int:
     """Return the option ``num_groups``, or that of another ``kind``, if it divides ``dim``."""
-    if dim % whole(f"num_{kind}", count):
+    if dim % check_int(f"num_{kind}", count):
         raise OptionError(
             f"{dim} channels do not split into {count} {kind}. Choose a num_{kind} that "
             f"divides {dim}, such as {math.gcd(dim, count)}."

@@ -16,7 +16,7 @@ from normkit.functional.backend import (
 )
 from normkit.functional.native import by_torch
 from normkit.functional.self_check import trusted
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.kernels import Kernel
 
 # formula(x, *parameters). Its arguments arrive in float32 or wider, and its result is cast back.
@@ -100,7 +100,7 @@ def backward_takes_kernel(ctx: Any, saved: Sequence[Any], *gradients: Tensor | N
 def _reference(
     formula: Formula, kernel: Kernel | None, x: Tensor, parameters: Sequence[Tensor | None]
 ) -> Tensor:
-    y = formula(widen(x), *[None if tensor is None else widen(tensor) for tensor in parameters])
+    y = formula(upcast(x), *[None if tensor is None else upcast(tensor) for tensor in parameters])
     return y.to(x.dtype if kernel is None or kernel.dtype is None else kernel.dtype).contiguous()
 
 

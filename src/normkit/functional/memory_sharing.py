@@ -16,7 +16,7 @@ from normkit.functional.backend import (
 from normkit.functional.checks import check_input
 from normkit.functional.dispatch import backward_takes_kernel, layouts
 from normkit.functional.self_check import trusted
-from normkit.functional.statistics import centre, inverse_rms, widen
+from normkit.functional.statistics import centre, inverse_rms, upcast
 from normkit.kernels import Kernel
 
 
@@ -58,7 +58,7 @@ def keep_output(x: Tensor, eps: float, dtype: torch.dtype, *, centred: bool) -> 
 
 def _formula(x: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
     eps, centred = kernel.constants
-    c = centre(widen(x)) if centred else widen(x)
+    c = centre(upcast(x)) if centred else upcast(x)
     r = inverse_rms(c, eps)
     return (c * r).to(kernel.dtype).contiguous(), r
 
@@ -86,8 +86,8 @@ class _KeepOutput(torch.autograd.Function):
             kernels = kernels_for(z, ctx.backend)
             (dx,) = kernels.backward(ctx.kernel, z, (), r, dz, None, (True,), ctx.dtype)
             return dx, None, None
-        z, r = widen(z), r.reshape(*z.shape[:-1], 1)
-        g = torch.zeros_like(z) if dz is None else widen(dz)
+        z, r = upcast(z), r.reshape(*z.shape[:-1], 1)
+        g = torch.zeros_like(z) if dz is None else upcast(dz)
         projection = (g * z).mean(-1, keepdim=True)
         if dr is not None:
             projection = projection + dr.reshape(r.shape) * r / z.size(-1)

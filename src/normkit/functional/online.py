@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normkit.functional.backend import cpu_kernels, current_backend, fall_back, takes_kernel
 from normkit.functional.dispatch import backward_takes_kernel, layouts
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.surrogate import Constant, refuse_second_derivative, weight_terms
 from normkit.functional.tokens import Tokens
 
@@ -70,7 +70,7 @@ def _standardize(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return ``z``, each sample's ``1 / deviation``, and the final mean and variance."""
     # Measured from the starting mean, a mean far from zero costs the scan no digits.
-    x, m = widen(x) - start[0], options.momentum
+    x, m = upcast(x) - start[0], options.momentum
     own_mean = x.mean(1, keepdim=True)
     own_variance = (x - own_mean).square().mean(1, keepdim=True)
     decay = torch.full_like(own_mean, 1 - m)
@@ -131,7 +131,7 @@ class _Online(torch.autograd.Function):
             )
         else:
             z, scale, _ = _standardize(x, start, tokens, options)
-            dy = torch.where(torch.addcmul(bias, z, weight).abs() > options.limit, 0.0, widen(dy))
+            dy = torch.where(torch.addcmul(bias, z, weight).abs() > options.limit, 0.0, upcast(dy))
             d_weight, d_bias = weight_terms(dy, z, tokens).sum((0, 1)), dy.sum((0, 1))
             dx, sums = _control(dy * weight, z, scale, sums, tokens, options.grad_momentum)
         ctx.state.write(sums)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """Return ``x`` in float32, or as it is if it is wider. Never change the result in place."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

@@ -10,7 +10,7 @@ from normkit.errors import BackendError
 from normkit.functional.backend import current_backend, kernels_for, on_triton, takes_kernel
 from normkit.functional.dispatch import backward_takes_kernel, layouts
 from normkit.functional.self_check import trusted
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.tokens import Tokens, channel_affine
 from normkit.kernels import Kernel
 
@@ -108,7 +108,7 @@ class _Rescale(torch.autograd.Function):
         ctx.save_for_backward(x, weight, scale)
         gain = weight * scale
         if backend == "reference":
-            return torch.addcmul(bias, widen(x), gain).to(x.dtype).contiguous()
+            return torch.addcmul(bias, upcast(x), gain).to(x.dtype).contiguous()
         ctx.layouts = layouts(x, weight, scale)
         if on_triton(x, backend):
             return kernels_for(x, backend).surrogate.rescaled(x, gain, bias)
@@ -125,8 +125,8 @@ class _Rescale(torch.autograd.Function):
             kernels = kernels_for(x, ctx.backend).surrogate
             d_bias, product, real_product = kernels.gradient_sums(x, dy, tokens.mask)
         else:
-            terms = weight_terms(widen(dy), widen(x), tokens)
-            d_bias, product = widen(dy).sum(0), terms.sum(0)
+            terms = weight_terms(upcast(dy), upcast(x), tokens)
+            d_bias, product = upcast(dy).sum(0), terms.sum(0)
             real_product = product if tokens.mask is None else tokens.select(terms, 0.0).sum(0)
         projection = tokens.average(real_product, x.size(0))[1].to(scale.dtype) * weight * scale
         rule = ctx.rule(projection)

@@ -23,7 +23,7 @@ from normkit.functional.dispatch import Formula
 from normkit.functional.ranks import Ranks
 from normkit.functional.self_check import trusted
 from normkit.functional.shortcut import evaluate_plan
-from normkit.functional.statistics import affine, widen
+from normkit.functional.statistics import affine, upcast
 from normkit.kernels import Kernel
 
 
@@ -86,7 +86,7 @@ def mean_square(x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
 
 def _square_sums(backend: str, x: Tensor, mask: Tensor | None) -> Tensor:
     if backend == "reference":
-        return Tokens(mask).select(widen(x).square(), 0.0).sum(0)
+        return Tokens(mask).select(upcast(x).square(), 0.0).sum(0)
     return kernels_for(x, backend).surrogate.square_sums(x, mask)
 
 

@@ -10,7 +10,7 @@ from normkit.errors import OptionError
 from normkit.lab.config import Settings
 from normkit.lab.config_file import read_config
 from normkit.lab.data.inputs import Inputs
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.distributed.launching import joined
 from normkit.lab.models import building
 from normkit.lab.results import stored
@@ -18,7 +18,7 @@ from normkit.lab.results.comparison import Comparison
 from normkit.lab.results.folder import OutputFolder
 from normkit.lab.train import machine
 from normkit.lab.train.checkpoint import Checkpoints
-from normkit.lab.train.dry_run import rehearse
+from normkit.lab.train.dry_run import dry_run
 from normkit.lab.train.trainer import Needs, Trainer
 from normkit.report.terminal import Progress
 
@@ -93,7 +93,7 @@ def compare(
     return comparison
 
 
-def _check_team(team: Team, settings: Settings) -> None:
+def _check_team(team: DistributedContext, settings: Settings) -> None:
     own = settings.to_dict() | {"parallel": settings.parallel}
     changes = stored.differences(team.led(lambda: own), own)
     if team.any(bool(changes)):
@@ -131,7 +131,7 @@ def _prepare(comparison: Comparison, trainer: Trainer, bar: Progress) -> dict[st
     needs = {}
     for name, variant in comparison.variants.items():
         bar.update(0, f"preparing {name}")
-        needs[name], variant["signature"], notices = rehearse(trainer, name)
+        needs[name], variant["signature"], notices = dry_run(trainer, name)
         comparison.notices += notices
     return needs
 

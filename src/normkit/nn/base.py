@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.sharding import Shardable, accepts_shards
 
 Device: TypeAlias = torch.device | str | int | None
@@ -118,7 +118,7 @@ class TokenNorm(Norm):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.dim = whole("dim", dim)
+        self.dim = check_int("dim", dim)
 
     def normalize(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -160,7 +160,7 @@ class Buffered(nn.Module):
         for name, buffer in self._buffers.items():
             old = before[name]
             if buffer is not None and old is not None and buffer.element_size() == 2:
-                self._buffers[name] = widen(old).to(buffer.device)
+                self._buffers[name] = upcast(old).to(buffer.device)
         return self
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.catalog import Recipe, register
 from normkit.errors import InputError, unknown
 from normkit.functional.batch import masked_batch_norm
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.tokens import Tokens, channel_affine, mean_square
 from normkit.nn.base import Device, DType
 from normkit.nn.passes import Pass, pinned
@@ -58,7 +58,10 @@ class MaskedBatchNorm(RunningNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, synchronize)
-        self.eps, self.momentum = real("eps", eps, at_least=0), share("momentum", momentum)
+        self.eps, self.momentum = (
+            check_float("eps", eps, at_least=0),
+            check_fraction("momentum", momentum),
+        )
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), alpha=None)
         self._track(device, dtype, running_mean=(dim, 0), running_var=(dim, 1))
         self._count(device)
@@ -121,7 +124,7 @@ class RepBN(MaskedBatchNorm):
         super().__init__(
             dim, eps=eps, momentum=momentum, synchronize=synchronize, device=device, dtype=dtype
         )
-        self.alpha_init = real("alpha_init", alpha_init)
+        self.alpha_init = check_float("alpha_init", alpha_init)
         self._learn(device, dtype, alpha=(1, alpha_init))
 
 
@@ -185,10 +188,10 @@ class PRepBN(RunningNorm):
         super().__init__(dim, synchronize)
         if norm not in _FIRST_NORMS:
             raise unknown("first norm", norm, _FIRST_NORMS)
-        self.warmup_steps = whole("warmup_steps", warmup_steps, at_least=0)
+        self.warmup_steps = check_int("warmup_steps", warmup_steps, at_least=0)
         self.decay_steps = self._schedule("decay_steps", decay_steps, 300_000, 0.5, at_least=1)
-        self.start_ratio = share("start_ratio", start_ratio)
-        self.eps, self.start_at_zero = eps, flag("start_at_zero", start_at_zero)
+        self.start_ratio = check_fraction("start_ratio", start_ratio)
+        self.eps, self.start_at_zero = eps, check_bool("start_at_zero", start_at_zero)
         self.norm: nn.Module = _FIRST_NORMS[norm](dim, eps, device=device, dtype=dtype)
         self.repbn = RepBN(
             dim, eps=eps, momentum=momentum, synchronize=synchronize, device=device, dtype=dtype
@@ -202,7 +205,7 @@ class PRepBN(RunningNorm):
 
     def in_training(self, rows: Tensor, this: Pass) -> Tensor:
         moved, counted = this.once(lambda: self._advance(rows.detach(), this.tokens))
-        wide = this.tokens.tamed(widen(rows))
+        wide = this.tokens.tamed(upcast(rows))
         return self.norm(wide).lerp(self.repbn(wide, counted), moved.to(wide)).to(rows.dtype)
 
     def _advance(self, rows: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:

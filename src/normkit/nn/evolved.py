@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from normkit._options import flag, share, whole
+from normkit._options import check_bool, check_fraction, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.checks import check_groups
@@ -90,10 +90,10 @@ class EvoNorm(MapNorm):
         parsed = Graph.parse(graph)
         if not parsed.uses("x"):
             raise OptionError(f"The graph {graph!r} does not use its input. Call that x.")
-        self.graph, self.apply_act = str(parsed), flag("apply_act", apply_act)
+        self.graph, self.apply_act = str(parsed), check_bool("apply_act", apply_act)
         self.num_groups, self.momentum = (
-            whole("num_groups", num_groups),
-            share("momentum", momentum),
+            check_int("num_groups", num_groups),
+            check_fraction("momentum", momentum),
         )
         # Read again, so that equal texts number their running statistics alike.
         self._nodes = Graph.parse(self.graph).nodes if apply_act else ()

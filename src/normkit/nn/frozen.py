@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.catalog import register
-from normkit.functional.statistics import centre, widen
+from normkit.functional.statistics import centre, upcast
 from normkit.functional.tokens import channel_affine
 from normkit.nn.base import Device, DType, Split, StatefulNorm
 
 
 def deviations(x: Tensor, eps: float, *, centred: bool) -> Tensor:
     """Return what LayerNorm, or else RMSNorm, divides each token by."""
-    return ((centre(widen(x)) if centred else widen(x)).square().mean(-1) + eps).sqrt()
+    return ((centre(upcast(x)) if centred else upcast(x)).square().mean(-1) + eps).sqrt()
 
 
 @register(
@@ -53,14 +53,16 @@ class FrozenNorm(StatefulNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.deviation_init = real("deviation_init", deviation_init, above=0)
-        self.center, self.eps = flag("center", center), real("eps", eps, at_least=0)
-        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0) if flag("bias", bias) else None)
+        self.deviation_init = check_float("deviation_init", deviation_init, above=0)
+        self.center, self.eps = check_bool("center", center), check_float("eps", eps, at_least=0)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
         self._track(device, dtype, deviation=(1, deviation_init))
 
     def normalize(self, x: Tensor) -> Tensor:
         gain = self.weight * self.deviation.reciprocal()
-        return channel_affine(centre(widen(x)) if self.center else x, gain, self.bias).to(x.dtype)
+        return channel_affine(centre(upcast(x)) if self.center else x, gain, self.bias).to(x.dtype)
 
     def calibrate(self, rows: Tensor) -> None:
         self.deviation.copy_(deviations(rows, self.eps, centred=self.center).mean())

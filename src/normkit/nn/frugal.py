@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.catalog import register
 from normkit.nn.base import Device, DType, TokenNorm
 
@@ -34,7 +34,7 @@ class MSLayerNorm(TokenNorm):
         self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.ms_layer_norm(x, eps=self.eps)
@@ -60,7 +60,7 @@ class MSRMSNorm(TokenNorm):
         self, dim: int, *, eps: float = 1e-6, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.ms_rms_norm(x, eps=self.eps)
@@ -100,8 +100,10 @@ class FP16LayerNorm(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
-        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0) if flag("bias", bias) else None)
+        self.eps = check_float("eps", eps, at_least=0)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.fp16_layer_norm(x, self.weight, self.bias, eps=self.eps)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.catalog import Recipe, register
 from normkit.functional.checks import check_groups
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType, TokenNorm
 
 
@@ -48,8 +48,8 @@ class SeeDNorm(TokenNorm):
     ) -> None:
         super().__init__(dim)
         self.num_heads = check_groups(self.dim, num_heads, "heads")
-        self.eps = real("eps", eps, at_least=0)
-        self.alpha_init = real("alpha_init", alpha_init)
+        self.eps = check_float("eps", eps, at_least=0)
+        self.alpha_init = check_float("alpha_init", alpha_init)
         self._learn(device, dtype, weight=(dim, 1), alpha=(dim, alpha_init), beta=(dim, 0))
 
     def normalize(self, x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class GatedNorm(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.rank, self.eps = whole("rank", rank), real("eps", eps, at_least=0)
+        self.rank, self.eps = check_int("rank", rank), check_float("eps", eps, at_least=0)
         self._learn(device, dtype, weight=(dim, 1))
         self.down = _GateLinear(dim, rank, bias=False, device=device, dtype=dtype)
         self.up = _GateLinear(rank, dim, bias=False, device=device, dtype=dtype)
@@ -104,9 +104,9 @@ class GatedNorm(TokenNorm):
         return {"weight": 2 * self.weight, "up.weight": torch.zeros_like(self.up.weight)}
 
     def normalize(self, x: Tensor) -> Tensor:
-        u = functional.rms_norm(widen(x), self.weight, eps=self.eps)
+        u = functional.rms_norm(upcast(x), self.weight, eps=self.eps)
         logits = self.up(nn.functional.silu(self.down(u.to(self.down.weight.dtype))))
-        return (u * torch.sigmoid(widen(logits))).to(x.dtype)
+        return (u * torch.sigmoid(upcast(logits))).to(x.dtype)
 
 
 @register(
@@ -133,9 +133,9 @@ class PreAffine(TokenNorm):
         self, dim: int, *, eps: float = 1e-6, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
         self._learn(device, dtype, weight=(dim, 1), pre_weight=(dim, 1))
 
     def normalize(self, x: Tensor) -> Tensor:
-        v = widen(x) * self.pre_weight
+        v = upcast(x) * self.pre_weight
         return functional.rms_norm(v, self.weight, eps=self.eps).to(x.dtype)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import real, share
+from normkit._options import check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import OptionError, unknown
 from normkit.functional.online import GradientState, Options, online_norm
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.tokens import channel_affine
 from normkit.nn import masks
 from normkit.nn.base import Device, DType, check_channels_first, keep_channels_last
@@ -81,10 +81,10 @@ class OnlineNorm(RunningNorm):
             raise unknown("guard", guard, _GUARDS)
         if axis not in (None, -1, 1):
             raise OptionError(f"axis is 1 for images, or left out for tokens, but got {axis!r}.")
-        self.eps, self.axis = real("eps", eps, at_least=0), axis
-        self.momentum = share("momentum", momentum)
-        self.grad_momentum = share("grad_momentum", grad_momentum)
-        self.clamp_value = real("clamp_value", clamp_value, above=0)
+        self.eps, self.axis = check_float("eps", eps, at_least=0), axis
+        self.momentum = check_fraction("momentum", momentum)
+        self.grad_momentum = check_fraction("grad_momentum", grad_momentum)
+        self.clamp_value = check_float("clamp_value", clamp_value, above=0)
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0))
         self._track(device, dtype, running_mean=(dim, 0), running_var=(dim, 1))
         self._track(device, dtype, running_grad_proj=(dim, 0), running_grad_mean=(dim, 0))
@@ -127,7 +127,7 @@ class OnlineNorm(RunningNorm):
 
     def _eval(self, samples: Tensor) -> Tensor:
         gain = self.weight * torch.rsqrt(self.running_var + self.eps)
-        y = channel_affine(widen(samples), gain, self.bias, self.running_mean.clone())
+        y = channel_affine(upcast(samples), gain, self.bias, self.running_mean.clone())
         y = y.clamp(-self.clamp_value, self.clamp_value) if self.guard == "clamp" else y
         return self._scaled(y).to(samples.dtype)
 
@@ -147,7 +147,7 @@ class OnlineNorm(RunningNorm):
             lambda: torch.stack([self.running_grad_proj, self.running_grad_mean]) * this.loss_scale,
             lambda sums: settle(sums / this.loss_scale, "running_grad_proj", "running_grad_mean"),
         )
-        x = widen(samples) if self.guard == "scale" else samples
+        x = upcast(samples) if self.guard == "scale" else samples
         y, end = online_norm(x, self.weight, self.bias, start, this.tokens, options, gradient_state)
         this.once(lambda: settle(end, "running_mean", "running_var"))
         return self._scaled(y).to(samples.dtype)

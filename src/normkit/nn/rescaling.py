@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.catalog import Recipe, register
 from normkit.functional.rescaling import measured_channels
 from normkit.nn.base import Device, DType, TokenNorm
@@ -43,9 +43,11 @@ class PartialRMSNorm(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.p, self.eps = real("p", p), real("eps", eps, at_least=0)
+        self.p, self.eps = check_float("p", p), check_float("eps", eps, at_least=0)
         measured_channels(dim, p)
-        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0) if flag("bias", bias) else None)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.partial_rms_norm(x, self.weight, self.bias, p=self.p, eps=self.eps)
@@ -77,7 +79,7 @@ class CRMSNorm(TokenNorm):
         self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.crms_norm(x, eps=self.eps)
@@ -107,7 +109,7 @@ class ScaleNorm(TokenNorm):
         self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
         self._learn(device, dtype, weight=(1, math.sqrt(dim)))
 
     def normalize(self, x: Tensor) -> Tensor:
@@ -153,7 +155,7 @@ class FixNorm(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.scale, self.eps = real("scale", scale), real("eps", eps, at_least=0)
+        self.scale, self.eps = check_float("scale", scale), check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.scale_norm(x, self.scale, eps=self.eps)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, whole
+from normkit._options import check_bool, check_int
 from normkit.errors import InputError
 from normkit.functional.ranks import Ranks, gathered, is_sharded, ranks_in
 from normkit.functional.tokens import Tokens
@@ -42,7 +42,7 @@ class RunningNorm(StatefulNorm):
 
     def __init__(self, dim: int, synchronize: bool) -> None:
         super().__init__(dim)
-        self.synchronize = flag("synchronize", synchronize)
+        self.synchronize = check_bool("synchronize", synchronize)
         self._surroundings = _Surroundings()
         self._shares: dict[str, float] = {}
 
@@ -101,7 +101,7 @@ class RunningNorm(StatefulNorm):
         """Return a length in steps. One that the user left out becomes a share of a known run."""
         if steps is None:
             self._shares[name] = share
-        return default if steps is None else whole(name, steps, at_least=at_least)
+        return default if steps is None else check_int(name, steps, at_least=at_least)
 
     def on_attach(self, training: Training) -> None:
         self._surroundings.training = training

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.catalog import Recipe, register
 from normkit.functional.backend import cpu_kernels, current_backend, takes_kernel
 from normkit.functional.checks import check_groups
@@ -32,7 +32,10 @@ class _Smoothed(RunningNorm):
         self, dim: int, eps: float, momentum: float, synchronize: bool, device: Device, dtype: DType
     ) -> None:
         super().__init__(dim, synchronize)
-        self.eps, self.momentum = real("eps", eps, at_least=0), share("momentum", momentum)
+        self.eps, self.momentum = (
+            check_float("eps", eps, at_least=0),
+            check_fraction("momentum", momentum),
+        )
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0))
         self._track(device, dtype, running_var=(dim, 1), running_grad=(dim, 0))
         self._count(device)
@@ -105,7 +108,7 @@ class PowerNorm(_Smoothed):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps, momentum, synchronize, device, dtype)
-        self.grad_momentum = share("grad_momentum", grad_momentum)
+        self.grad_momentum = check_fraction("grad_momentum", grad_momentum)
         self.warmup_steps = self._schedule("warmup_steps", warmup_steps, 10_000, 0.1)
         self.num_groups = check_groups(self.dim, num_groups)
 
@@ -213,11 +216,11 @@ class UnifiedNorm(_Smoothed):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps, momentum, synchronize, device, dtype)
-        self.window = whole("window", window)
-        self.grad_window = None if grad_window is None else whole("grad_window", grad_window)
+        self.window = check_int("window", window)
+        self.grad_window = None if grad_window is None else check_int("grad_window", grad_window)
         self.warmup_steps = self._schedule("warmup_steps", warmup_steps, 4000, 0.1)
         self.rescale_after = self._schedule("rescale_after", rescale_after, 1000, 0.1)
-        self.outlier_filtration = flag("outlier_filtration", outlier_filtration)
+        self.outlier_filtration = check_bool("outlier_filtration", outlier_filtration)
         self._track(device, dtype, var_history=((window, dim), 0))
         self._track(device, dtype, grad_history=((grad_window or window, dim), 0))
 

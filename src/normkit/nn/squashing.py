@@ -5,9 +5,9 @@ import math
 from torch import Tensor, nn
 
 from normkit import functional
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.catalog import Recipe, register
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType, TokenNorm, keep_channels_last
 from normkit.nn.sharding import accepts_shards
 
@@ -66,8 +66,10 @@ class DyT(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.alpha_init = real("alpha_init", alpha_init)
-        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0) if flag("bias", bias) else None)
+        self.alpha_init = check_float("alpha_init", alpha_init)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
         self._learn(device, dtype, alpha=(1, alpha_init))
 
     def normalize(self, x: Tensor) -> Tensor:
@@ -115,13 +117,18 @@ class ELN(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.eps, self.softplus = real("eps", eps, at_least=0), flag("softplus", softplus)
-        self.beta_init = real("beta_init", beta_init, at_least=-math.inf if softplus else 0)
-        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0) if flag("bias", bias) else None)
+        self.eps, self.softplus = (
+            check_float("eps", eps, at_least=0),
+            check_bool("softplus", softplus),
+        )
+        self.beta_init = check_float("beta_init", beta_init, at_least=-math.inf if softplus else 0)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
         self._learn(device, dtype, beta=(1, beta_init))
 
     def normalize(self, x: Tensor) -> Tensor:
-        beta = nn.functional.softplus(widen(self.beta)) if self.softplus else self.beta
+        beta = nn.functional.softplus(upcast(self.beta)) if self.softplus else self.beta
         return functional.eln(x, beta, self.weight, self.bias, eps=self.eps)
 
 
@@ -166,8 +173,11 @@ class BHyT(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.lam_init, self.kappa = real("lam_init", lam_init), real("kappa", kappa, above=0)
-        self.eps = real("eps", eps, at_least=0)
+        self.lam_init, self.kappa = (
+            check_float("lam_init", lam_init),
+            check_float("kappa", kappa, above=0),
+        )
+        self.eps = check_float("eps", eps, at_least=0)
         self._learn(device, dtype, weight=(dim, 1), lam=(1, lam_init))
 
     @accepts_shards

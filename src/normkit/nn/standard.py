@@ -6,7 +6,7 @@ from typing import Any, ClassVar, overload
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_groups, check_input
@@ -41,7 +41,7 @@ class _StandardNorm(Norm):
         super().__init__()
         several = isinstance(normalized_shape, Sequence) and len(normalized_shape) > 0
         sizes: Any = normalized_shape if several else (normalized_shape,)
-        shape = self.normalized_shape = tuple(whole("normalized_shape", size) for size in sizes)
+        shape = self.normalized_shape = tuple(check_int("normalized_shape", size) for size in sizes)
         if cast not in CASTS:
             raise unknown("cast", cast, CASTS)
         if axis is not None and (type(axis) is not int or len(shape) > 1):
@@ -50,13 +50,13 @@ class _StandardNorm(Norm):
                 f"normalized_shape={shape}. Give an integer and one size, or leave axis out."
             )
         self.eps, self.cast, self.axis = eps, cast, axis
-        self.elementwise_affine = flag("elementwise_affine", elementwise_affine)
-        self.zero_centered = flag("zero_centered", zero_centered)
+        self.elementwise_affine = check_bool("elementwise_affine", elementwise_affine)
+        self.zero_centered = check_bool("zero_centered", zero_centered)
         self._learn(
             device,
             dtype,
             weight=(shape, 0.0 if zero_centered else 1.0) if elementwise_affine else None,
-            bias=(shape, 0.0) if flag("bias", bias) and elementwise_affine else None,
+            bias=(shape, 0.0) if check_bool("bias", bias) and elementwise_affine else None,
         )
 
     @overload
@@ -171,7 +171,7 @@ class LayerNorm(_StandardNorm):
         cast: Cast = "after_gain",
         axis: int | None = None,
     ) -> None:
-        eps = real("eps", eps, at_least=0)
+        eps = check_float("eps", eps, at_least=0)
         super().__init__(
             normalized_shape,
             eps,
@@ -224,7 +224,7 @@ class RMSNorm(_StandardNorm):
         cast: Cast = "after_gain",
         axis: int | None = None,
     ) -> None:
-        eps = None if eps is None else real("eps", eps, at_least=0)
+        eps = None if eps is None else check_float("eps", eps, at_least=0)
         super().__init__(
             normalized_shape,
             eps,
@@ -266,7 +266,7 @@ class SRMSNorm(TokenNorm):
     ) -> None:
         super().__init__(dim)
         self.num_groups = check_groups(self.dim, num_groups)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         if self.num_groups == 1:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normkit._extras import require
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.nn.base import Training
 from normkit.optim.checks import innermost
@@ -100,9 +100,9 @@ def attach(
     if scaler is not None and not callable(getattr(scaler, "scale", None)):
         raise OptionError(f"scaler must be a torch.amp.GradScaler, but got {scaler!r}.")
     optimizer = innermost(optimizer)
-    steps = None if steps is None else whole("steps", steps)
+    steps = None if steps is None else check_int("steps", steps)
     training = Training(
-        optimizer, steps, whole("accumulation", accumulation), scaler, process_group
+        optimizer, steps, check_int("accumulation", accumulation), scaler, process_group
     )
     for earlier in list(_live):
         if earlier._model is model:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.errors import InputError
 from normkit.functional.ranks import Ranks, is_sharded, ranks_in
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Buffered
 from normkit.optim.checks import distinct_tensors
 from normkit.optim.steps import adamw_, lengths
@@ -57,9 +57,12 @@ class GradNorm(Buffered):
         self, num_tasks: int, alpha: float = 1.5, lr: float = 0.025, *, process_group: Any = None
     ) -> None:
         super().__init__()
-        self.num_tasks, self.process_group = whole("num_tasks", num_tasks), process_group
-        self.alpha, self.lr = real("alpha", alpha, at_least=0), real("lr", lr, at_least=0)
-        self.register_buffer("weights", widen(torch.ones(num_tasks)))
+        self.num_tasks, self.process_group = check_int("num_tasks", num_tasks), process_group
+        self.alpha, self.lr = (
+            check_float("alpha", alpha, at_least=0),
+            check_float("lr", lr, at_least=0),
+        )
+        self.register_buffer("weights", upcast(torch.ones(num_tasks)))
         for name in ("initial_losses", "exp_avg", "exp_avg_sq"):
             self.register_buffer(name, torch.zeros_like(self.weights))
         self.step = 0
@@ -128,4 +131,4 @@ def _gradient_length(loss: Tensor, shared: list[Tensor], ranks: Ranks) -> Tensor
             "A loss has no gradient on shared_params. Pass the trainable weights of the last layer "
             "that all tasks share, and losses that are not detached."
         )
-    return lengths(ranks.sum(widen(torch.cat(parts))), None) / ranks.size
+    return lengths(ranks.sum(upcast(torch.cat(parts))), None) / ranks.size

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from normkit.functional.precision import without_autocast
 from normkit.functional.ranks import gathered, is_sharded
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.optim import shards
 from normkit.optim.checks import CHECKS, Check, check_gradient
 from normkit.optim.steps import Group, State, adamw_
@@ -101,7 +101,7 @@ class RuleOptimizer(Optimizer):
 
 
 def _apply(rule: Rule, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-    working = widen(weight).contiguous()
+    working = upcast(weight).contiguous()
     rule(working, gradient.to(working.dtype).contiguous(), state, group)
     if working is not weight:
         weight.copy_(working)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.errors import InputError, OptionError
 from normkit.optim.shards import refuse_flattened
 
@@ -17,11 +17,11 @@ Check = Callable[[str, Any], Any]
 
 def _rate(name: str, value: Any) -> float:
     # A schedule that ends at zero, such as LinearLR's, can round to just below it.
-    return 0.0 if -1e-12 < real(name, value) < 0 else real(name, value, at_least=0)
+    return 0.0 if -1e-12 < check_float(name, value) < 0 else check_float(name, value, at_least=0)
 
 
 def _decay_rate(name: str, value: Any) -> float:
-    if real(name, value, at_least=0) >= 1:
+    if check_float(name, value, at_least=0) >= 1:
         raise OptionError(f"{name} must be below 1, or the average never moves, but got {value!r}.")
     return float(value)
 
@@ -37,17 +37,17 @@ def _or_none(check: Check) -> Check:
 
 
 CHECKS: dict[str, Check] = {
-    **dict.fromkeys(("weight_decay", "delta", "wd_ratio"), partial(real, at_least=0)),
-    **dict.fromkeys(("eps", "scale", "gamma"), partial(real, above=0)),
-    **dict.fromkeys(("iterations", "rank", "update_proj_gap"), whole),
-    **dict.fromkeys(("matrix", "nesterov", "center", "adjust_lr"), flag),
+    **dict.fromkeys(("weight_decay", "delta", "wd_ratio"), partial(check_float, at_least=0)),
+    **dict.fromkeys(("eps", "scale", "gamma"), partial(check_float, above=0)),
+    **dict.fromkeys(("iterations", "rank", "update_proj_gap"), check_int),
+    **dict.fromkeys(("matrix", "nesterov", "center", "adjust_lr"), check_bool),
     **dict.fromkeys(("betas", "adamw_betas"), _betas),
     "lr": _rate,
     "momentum": _decay_rate,
-    "dampening": share,
-    "ns_steps": partial(whole, at_least=0),
-    "normalize": _or_none(flag),
-    "adamw_scale": _or_none(partial(real, above=0)),
+    "dampening": check_fraction,
+    "ns_steps": partial(check_int, at_least=0),
+    "normalize": _or_none(check_bool),
+    "adamw_scale": _or_none(partial(check_float, above=0)),
 }
 
 

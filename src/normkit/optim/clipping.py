@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.functional.ranks import gathered
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.optim.checks import check_gradient, distinct_tensors
 from normkit.optim.shards import split
 from normkit.optim.steps import as_matrix, lengths
@@ -34,13 +34,13 @@ def clip_grad_adaptive_(
         >>> weight.grad.tolist()
         [[0.0, 0.5], [0.25, 0.0]]
     """
-    clipping, eps = real("clipping", clipping, above=0), real("eps", eps, at_least=0)
+    clipping, eps = check_float("clipping", clipping, above=0), check_float("eps", eps, at_least=0)
     pairs = [(p, p.grad) for p in distinct_tensors("parameters", parameters) if p.grad is not None]
     for parameter, gradient in pairs:
         check_gradient("clip_grad_adaptive_", parameter, gradient)
     for parameter, gradient in pairs:
-        units = as_matrix(widen(gathered(gradient)))
-        limit = clipping * lengths(as_matrix(widen(gathered(parameter)))).clamp_min(eps)
+        units = as_matrix(upcast(gathered(gradient)))
+        limit = clipping * lengths(as_matrix(upcast(gathered(parameter)))).clamp_min(eps)
         length = lengths(units)
         factor = torch.where(length > limit, limit / length.clamp_min(1e-6), 1.0)
         gradient.copy_(split((units * factor).reshape(gradient.shape), gradient))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.ranks import gathered
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.optim.auon import AuON
 from normkit.optim.base import RuleOptimizer
 from normkit.optim.checks import distinct_tensors, innermost
@@ -58,8 +58,10 @@ def effective_lr(
     for name, weight in model.named_parameters():
         refuse_flattened("effective_lr", weight)
         if weight.dim() > 1 and (group := groups.get(weight)) is not None:
-            exponent = _power(optimizer, weight, group) if power is None else whole("power", power)
-            length = lengths(as_matrix(widen(gathered(weight))), 1 if per_row else None)
+            exponent = (
+                _power(optimizer, weight, group) if power is None else check_int("power", power)
+            )
+            length = lengths(as_matrix(upcast(gathered(weight))), 1 if per_row else None)
             rate = _rate(optimizer, weight, group) / length**exponent
             rates[name] = rate.flatten().tolist() if per_row else rate.item()
     return rates
@@ -122,7 +124,7 @@ class NormalizeAndProject:
         every: int = 1,
     ) -> None:
         optimizer = innermost(optimizer)
-        self.every, self.step = whole("every", every), 0
+        self.every, self.step = check_int("every", every), 0
         self._units = [[weight] for weight in distinct_tensors("weights", weights)]
         for pair in affine:
             if not isinstance(pair, tuple | list):
@@ -156,7 +158,7 @@ class NormalizeAndProject:
                 factor = ratio(radius.to(length), length, otherwise=1.0)
                 for x in unit:
                     part = own_part(x, x)
-                    part.copy_(widen(part) * factor)
+                    part.copy_(upcast(part) * factor)
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "radius": list(self.radius)}
@@ -187,4 +189,6 @@ class NormalizeAndProject:
 def _joint_length(tensors: Sequence[Tensor]) -> Tensor:
     for x in tensors:
         refuse_flattened("NormalizeAndProject", x)
-    return lengths(torch.stack([gathered(lengths(widen(x.detach()), None)) for x in tensors]), None)
+    return lengths(
+        torch.stack([gathered(lengths(upcast(x.detach()), None)) for x in tensors]), None
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.errors import OptionError
 from normkit.nn.base import Norm
 from normkit.optim.heads import find_head, is_norm, is_table, own_parameters
@@ -45,7 +45,7 @@ def param_groups(
         raise OptionError(f"param_groups takes the model itself, but got {type(model).__name__}.")
     decay = {}
     if weight_decay is not None:
-        decay["weight_decay"] = real("weight_decay", weight_decay, at_least=0)
+        decay["weight_decay"] = check_float("weight_decay", weight_decay, at_least=0)
     ends = _ends(model, head)
     kinds: dict[nn.Parameter, tuple[bool, bool]] = {}
     coarse = []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.catalog import Recipe, register
 from normkit.errors import OptionError, unknown
 from normkit.functional.statistics import centre
@@ -57,7 +57,7 @@ def _check_norms(name: str, norms: Any) -> Norms:
 
 
 def _check_ns_beta(name: str, value: Any) -> float:
-    if real(name, value, above=0) > math.sqrt(3) / 2:
+    if check_float(name, value, above=0) > math.sqrt(3) / 2:
         raise OptionError(f"{name} must be under 0.866, or steps go uphill, but got {value!r}.")
     return float(value)
 

@@ -11,8 +11,8 @@ from normkit._model.inputs import Example
 from normkit._model.moments import measure
 from normkit._model.select import Where
 from normkit._model.trace.graph import Blocked
-from normkit._model.trace.traced_model import Survey
-from normkit._options import flag
+from normkit._model.trace.traced_model import TracedModel
+from normkit._options import check_bool
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.layers import WANTED, Correctable, linear_layers
@@ -64,9 +64,9 @@ def correct_bias(
         ([[1.0, 1.0]], 4.0)
     """
     check_quantizer(quantize)
-    data_free, exact = flag("data_free", data_free), flag("exact", exact)
+    data_free, exact = check_bool("data_free", data_free), check_bool("exact", exact)
     first, examples = batches(model, data)
-    survey = Survey(model, first)
+    survey = TracedModel(model, first)
     layers, skipped = linear_layers(survey, where)
     with transaction(model) as (changes, journal):
         corrector = (
@@ -122,7 +122,7 @@ def _by_measurement(
 
 
 def _by_expectation(
-    survey: Survey, layers: Mapping[str, Correctable], skipped: dict[str, str]
+    survey: TracedModel, layers: Mapping[str, Correctable], skipped: dict[str, str]
 ) -> _Corrector:
     expectations, responses = Expectations(survey), {}
     for name, (_, layer, _) in layers.items():

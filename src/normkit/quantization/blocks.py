@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in
-from normkit._model.moments import Enough
+from normkit._model.moments import StopForward
 from normkit._model.select import ancestors
 from normkit._model.trace.recording import projections_in_sight
 from normkit.adapt.batches import padding_of
@@ -87,19 +87,19 @@ class Feed:
             # An object other than a tensor may have state, which the blocks before would move.
             stateless = all(map(_is_plain, (*args[1:], *kwargs.values())))
             if not (is_next and chained and stateless and others.keys() <= shared.keys()):
-                raise Enough
+                raise StopForward
             self._ahead.append(Example((None, *args[1:]), kwargs))
 
         def leaving(name: str, output: Any) -> None:
             if len(self._ahead) == len(blocks):
-                raise Enough
+                raise StopForward
             latest[:] = [(x, x._version) for x in tensors_in(output)[:1]]
 
         modules = [(name, self._model.get_submodule(name)) for name in blocks]
         with (
             around_forward(modules, entering, leaving),
             projections_in_sight(),  # torch's encoder would hand its layers nested tensors
-            contextlib.suppress(Enough),
+            contextlib.suppress(StopForward),
         ):
             self._example.run_or_explain(self._model)
 

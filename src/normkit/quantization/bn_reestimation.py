@@ -10,11 +10,11 @@ from normkit._model.detect.sites import find
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in, undisturbed
 from normkit._model.select import Where, select
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, recalibrate, without_statistics
-from normkit.adapt.forward_override import BatchNormTakeover, no_batch_norm
+from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.errors import InputError, OptionError, RewriteError
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.report.terminal import Progress
@@ -54,7 +54,10 @@ def reestimate(
         ['1']
     """
     check_quantizer(quantize)
-    source_weight, exact = share("source_weight", source_weight), flag("exact", exact)
+    source_weight, exact = (
+        check_fraction("source_weight", source_weight),
+        check_bool("exact", exact),
+    )
     if (data is None) == (shape is None):
         raise OptionError("Give either data, or the shape of a batch to make up in its place.")
     data = data if shape is None else synthesize(model, shape, progress=progress)
@@ -103,9 +106,9 @@ def synthesize(
     """
     if not isinstance(shape, Sequence) or len(shape) < 2:
         raise OptionError(f"shape is that of a batch, such as (64, 3, 32, 32), but got {shape!r}.")
-    sizes = [whole("Each size in shape", size) for size in shape]
-    steps, lr = whole("steps", steps), real("lr", lr, above=0)
-    generator = torch.Generator().manual_seed(whole("seed", seed, at_least=0))
+    sizes = [check_int("Each size in shape", size) for size in shape]
+    steps, lr = check_int("steps", steps), check_float("lr", lr, above=0)
+    generator = torch.Generator().manual_seed(check_int("seed", seed, at_least=0))
     with torch.inference_mode(False):
         noise = torch.randn(sizes, generator=generator, device="cpu")
     like = edits.typical_tensor(model, model) if isinstance(model, nn.Module) else noise
@@ -130,7 +133,7 @@ def synthesize(
 
 def _misfit(model: nn.Module, example: Example) -> Callable[[Tensor], Tensor]:
     sites, _ = sift(find(model, example), no_batch_norm, "BatchNorm to make up a batch for")
-    norms = {site.name: BatchNormTakeover(site) for site in sites}  # to read, and never installed
+    norms = {site.name: BatchNormOverride(site) for site in sites}  # to read, and never installed
 
     def loss(x: Tensor) -> Tensor:
         terms = []

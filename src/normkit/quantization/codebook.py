@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.precision import without_autocast
 
@@ -26,9 +26,9 @@ def nsn_codebook(bits: int = 2, seed: int = 0) -> Tensor:
         >>> words.shape, bool(words.min() > 0)
         (torch.Size([256, 8]), True)
     """
-    if whole("bits", bits) > 2:
+    if check_int("bits", bits) > 2:
         raise OptionError(f"NSNQuant has codebooks for bits=1 and bits=2, but got {bits}.")
-    return _fitted(bits, whole("seed", seed, at_least=0)).clone()
+    return _fitted(bits, check_int("seed", seed, at_least=0)).clone()
 
 
 def nearest_words(pieces: Tensor, words: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from normkit._model.select import Where
 from normkit._model.trace.channelwise import step_from
 from normkit._model.trace.graph import Blocked, Node
 from normkit._model.trace.linears import as_linear
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.forward_override import batch_norm_of
 from normkit.adapt.layers import Correctable, linear_layers
@@ -56,11 +56,11 @@ def equalize(
         >>> model[0].weight.max().item(), model[2].weight.max().item()
         (3.0, 3.0)
     """
-    absorb_biases, survey = flag("absorb_biases", absorb_biases), Survey(model, example)
+    absorb_biases, survey = check_bool("absorb_biases", absorb_biases), TracedModel(model, example)
     baseline = Baseline(model, survey.examples)
     with transaction(model) as (changes, journal):
         _fold(changes, journal, survey, linear_layers(survey, where)[0])
-        survey = Survey(model, example) if changes.changed else survey
+        survey = TracedModel(model, example) if changes.changed else survey
         layers, changes.skipped = linear_layers(survey, where)
         links = []
         for name in layers:
@@ -84,7 +84,7 @@ def equalize(
 
 
 def _fold(
-    changes: Changes, journal: Journal, survey: Survey, layers: Mapping[str, Correctable]
+    changes: Changes, journal: Journal, survey: TracedModel, layers: Mapping[str, Correctable]
 ) -> None:
     modules, sites = {one.layer.weight: one.module for one in layers.values()}, []
     for site in survey.sites:
@@ -110,7 +110,7 @@ class _Link(NamedTuple):
     shifts: bool
 
 
-def _link(survey: Survey, layers: Mapping[str, Correctable], name: str) -> _Link:
+def _link(survey: TracedModel, layers: Mapping[str, Correctable], name: str) -> _Link:
     writer, shifts = layers[name], True
     outputs = [call.output for call in survey.graph.calls[name] if call.output]
     pending = [(output.value, output.channels(writer.axis)) for output in outputs]
@@ -192,7 +192,7 @@ def _peaks(weight: Tensor) -> Tensor:
     return peaks.cpu().double()
 
 
-def _absorb(journal: Journal, survey: Survey, links: Sequence[_Link]) -> int:
+def _absorb(journal: Journal, survey: TracedModel, links: Sequence[_Link]) -> int:
     absorption, count = Absorption(survey), 0
     for link in links:
         if link.shifts and (output := noted_output(link.writer.module)):

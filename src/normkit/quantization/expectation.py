@@ -12,7 +12,7 @@ from normkit._model.detect.standin import stand_in
 from normkit._model.trace.channelwise import step_into
 from normkit._model.trace.graph import Blocked, Channels, Node, Ref, Value
 from normkit._model.trace.linears import as_linear
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.adapt.forward_override import batch_norm_of
 from normkit.rewrite.fold import gain_and_bias
@@ -51,7 +51,7 @@ def noted_output(layer: nn.Module) -> Gaussian | None:
 
 
 class Expectations:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: TracedModel) -> None:
         self._survey = survey
         self._known: dict[tuple[Value, Channels], Gaussian] = {}
 

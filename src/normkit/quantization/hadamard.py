@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 # A matrix product does up to this many levels of the butterfly in one pass over memory.
 _LEVELS_A_PASS = 7
@@ -32,7 +32,7 @@ def hadamard_transform(x: Tensor, block_size: int | None = None) -> Tensor:
     check_input("hadamard_transform", x)
     levels = check_block(x.size(-1), block_size).bit_length() - 1
     passes = max(1, math.ceil(levels / _LEVELS_A_PASS))
-    y, stride = widen(x), 1
+    y, stride = upcast(x), 1
     with without_autocast(x):
         # H is a Kronecker product of smaller ones, each of which acts on its digit of the index.
         for index in range(passes):
@@ -44,7 +44,7 @@ def hadamard_transform(x: Tensor, block_size: int | None = None) -> Tensor:
 
 
 def check_block(dim: int, block_size: int | None) -> int:
-    size = dim if block_size is None else whole("block_size", block_size)
+    size = dim if block_size is None else check_int("block_size", block_size)
     if size & (size - 1) or dim % size:
         raise OptionError(
             f"A Hadamard block must be a power of two that divides the {dim} channels, and {size} "

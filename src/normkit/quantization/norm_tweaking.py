@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site, find, within
 from normkit._model.inputs import Example, tensors_in, undisturbed
 from normkit._model.select import Globs, Where, matching, select
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.adapt.batches import batches, real_rows
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.freeze import norm_parameters, untrainable
 from normkit.errors import RewriteError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.quantization.blocks import Feed, in_call_order, repeated_blocks
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.report.terminal import Progress
@@ -63,8 +63,8 @@ def tweak_norms(
         ['0.0', '1.0']
     """
     check_quantizer(quantize)
-    lr, lr_growth = real("lr", lr, above=0), real("lr_growth", lr_growth, at_least=0)
-    epochs = whole("epochs", epochs)
+    lr, lr_growth = check_float("lr", lr, above=0), check_float("lr_growth", lr_growth, at_least=0)
+    epochs = check_int("epochs", epochs)
     first, examples = batches(model, data)
     found = find(model, first)
     sites, skipped = sift(select(model, found, where), untrainable, "norm with parameters to train")
@@ -136,7 +136,7 @@ def _channel_axis(output: Tensor, norms: Sequence[Site]) -> int:
 
 
 def _moments(output: Any, axis: int, padding: Tensor | None) -> Tensor:
-    rows = widen(real_rows(tensors_in(output)[0], axis, padding))
+    rows = upcast(real_rows(tensors_in(output)[0], axis, padding))
     return torch.stack(torch.var_mean(rows, 0, correction=0))
 
 
@@ -163,7 +163,7 @@ def _train(
             "leave that one out with where=. The model is unchanged."
         )
     # Copies in float32, as a half type would round such small steps away.
-    trained = {key: widen(own[key].detach()).clone().requires_grad_() for key in keys}
+    trained = {key: upcast(own[key].detach()).clone().requires_grad_() for key in keys}
     optimizer, total = torch.optim.Adam(trained.values(), rate), 0.0
     with undisturbed(block), torch.enable_grad(), _contiguous_group_norms(block):
         for lesson in lessons:

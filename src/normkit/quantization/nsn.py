@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.masks import as_mask, exact_rows
 from normkit.quantization.codebook import PIECE, nearest_words, nsn_codebook
 from normkit.quantization.hadamard import hadamard_transform
@@ -37,9 +37,9 @@ def nsn_transform(
         >>> s1.tolist(), shift.tolist()
         ([[3.0], [5.0]], [[1.0, 0.0]])
     """
-    _check_tokens("nsn_transform", x, flag("hadamard", hadamard))
-    eps, counted = real("eps", eps, above=0), _counted("nsn_transform", x, mask)[..., None]
-    u, s1 = _unit_rms(widen(x), eps)
+    _check_tokens("nsn_transform", x, check_bool("hadamard", hadamard))
+    eps, counted = check_float("eps", eps, above=0), _counted("nsn_transform", x, mask)[..., None]
+    u, s1 = _unit_rms(upcast(x), eps)
     shift = u.where(counted, 0.0).sum(-2, keepdim=True) / counted.sum(-2, keepdim=True).clamp_min(1)
     z, s2 = _unit_rms(u - shift, eps)
     return (hadamard_transform(z) if hadamard else z).to(x.dtype), s1, shift, s2
@@ -53,7 +53,7 @@ def nsn_restore(z: Tensor, s1: Tensor, shift: Tensor, s2: Tensor, hadamard: bool
         >>> torch.allclose(nsn_restore(*nsn_transform(x)), x, atol=1e-5)
         True
     """
-    _check_tokens("nsn_restore", z, flag("hadamard", hadamard))
+    _check_tokens("nsn_restore", z, check_bool("hadamard", hadamard))
     for statistic in (s1, shift, s2):
         check_input("nsn_restore", statistic)
     *batch, tokens, channels = z.shape
@@ -63,7 +63,7 @@ def nsn_restore(z: Tensor, s1: Tensor, shift: Tensor, s2: Tensor, hadamard: bool
             f"For z of shape {tuple(z.shape)}, nsn_restore needs s1, shift and s2 of shapes "
             f"{needed}, but got {found}. Pass them in the order that nsn_transform returns them."
         )
-    w = hadamard_transform(widen(z)) if hadamard else widen(z)
+    w = hadamard_transform(upcast(z)) if hadamard else upcast(z)
     return (s1 * (s2 * w + shift)).to(z.dtype)
 
 
@@ -132,10 +132,10 @@ def nsn_quantize(
     """
     _check_tokens("nsn_quantize", x, True, at_least=PIECE)
     count, counted = x.size(-2), _counted("nsn_quantize", x, mask)
-    size = min(whole("chunk_size", chunk_size), max(count, 1))
+    size = min(check_int("chunk_size", chunk_size), max(count, 1))
     codebook = nsn_codebook(bits, seed).to(x.device)
     z, s1, shift, s2 = nsn_transform(
-        _chunks(widen(x), size), mask=_chunks(counted[..., None], size)[..., 0]
+        _chunks(upcast(x), size), mask=_chunks(counted[..., None], size)[..., 0]
     )
     z, s1, s2 = (_tokens(part, count) for part in (z, s1, s2))
 
@@ -144,7 +144,7 @@ def nsn_quantize(
         pieces, signs = pieces.abs(), ((pieces < 0) * _bit_values(x)).sum(-1, dtype=torch.uint8)
     indices = nearest_words(pieces, codebook).to(torch.uint8)
     rounded = _decode(indices, signs, codebook)
-    if flag("unbiased", unbiased):
+    if check_bool("unbiased", unbiased):
         s2 = s2 * _dot(z, z) / _dot(z, rounded).clamp_min(1e-30)
     else:
         s2 = s2 * _dot(z, rounded) / _dot(rounded, rounded)

@@ -4,10 +4,10 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType
 from normkit.quantization.hadamard import check_block, hadamard_transform
 
@@ -55,7 +55,7 @@ def quest_quantize(
     """
     check_input("quest_quantize", x)
     steps, end, trust = _grid(bits, trust)
-    h = hadamard_transform(widen(x), block_size)
+    h = hadamard_transform(upcast(x), block_size)
     fixed = h.detach()
     rms = fixed.square().mean(-1, keepdim=True).sqrt()
     limit = end * rms + 1e-8
@@ -63,17 +63,17 @@ def quest_quantize(
     rounded = step * ((fixed.clamp(-limit, limit) / step + 0.5).round() - 0.5)
     trusted = ((rounded - fixed).abs() <= trust * rms) | (rms == 0)
     y = rounded + (h - fixed).where(trusted, 0.0)
-    return (hadamard_transform(y, block_size) if flag("rotate_back", rotate_back) else y).to(
+    return (hadamard_transform(y, block_size) if check_bool("rotate_back", rotate_back) else y).to(
         x.dtype
     )
 
 
 def _grid(bits: int, trust: float | None) -> tuple[int, float, float]:
     """Return the number of steps, and the outermost level and the trust in units of the RMS."""
-    if whole("bits", bits) not in _GRID_ENDS:
+    if check_int("bits", bits) not in _GRID_ENDS:
         raise OptionError(f"bits must be from 1 to 8, but got {bits}.")
     steps, end = 2**bits - 1, _GRID_ENDS[bits]
-    return steps, end, end / steps if trust is None else real("trust", trust, at_least=0)
+    return steps, end, end / steps if trust is None else check_float("trust", trust, at_least=0)
 
 
 def _refuse_nested(layer: nn.Module, inputs: tuple[object, ...]) -> None:
@@ -114,10 +114,10 @@ class QuESTLinear(nn.Linear):
         dtype: DType = None,
     ) -> None:
         _grid(bits, trust)
-        block_size = check_block(whole("in_features", in_features), block_size)
+        block_size = check_block(check_int("in_features", in_features), block_size)
         if operands not in _OPERANDS:
             raise unknown("choice of operands", operands, _OPERANDS)
-        out_features, bias = whole("out_features", out_features), flag("bias", bias)
+        out_features, bias = check_int("out_features", out_features), check_bool("bias", bias)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.bits, self.block_size, self.trust, self.operands = bits, block_size, trust, operands
         self.register_forward_pre_hook(_refuse_nested)

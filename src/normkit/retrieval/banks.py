@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import InputError
 from normkit.retrieval.arrays import Array, Values
 from normkit.retrieval.neighbours import best, read_lists, unpacked
@@ -18,7 +18,7 @@ class Bank:
 
     def __init__(self, scores: Values | Iterable[Values], size: int | None) -> None:
         self._blocks = scores if isinstance(scores, Iterator) else [scores]
-        self.size = 0 if size is None else whole("size", size)
+        self.size = 0 if size is None else check_int("size", size)
         self.rows = 0
         self.lowest = np.inf  # stands in for every score that is not listed
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.retrieval.arrays import Array, Values, like
 from normkit.retrieval.metrics import evaluate
@@ -53,7 +53,9 @@ class _Fusion(Normalizer):
             ranked = top_k(_mixed(parts, items, weights), items)
             return evaluate(ranked.indices, relevant, metric)[metric]
 
-        self.weights = tuple(max(_simplex(len(parts), whole("steps", steps)), key=quality).tolist())
+        self.weights = tuple(
+            max(_simplex(len(parts), check_int("steps", steps)), key=quality).tolist()
+        )
         return self
 
     def apply(self, runs: Sequence[Values]) -> Values:
@@ -164,8 +166,8 @@ class ReciprocalRankFusion(_Fusion):
 
     def _check_options(self) -> None:
         super()._check_options()
-        self.k = real("k", self.k, at_least=0)
-        self.order_normalized = flag("order_normalized", self.order_normalized)
+        self.k = check_float("k", self.k, at_least=0)
+        self.order_normalized = check_bool("order_normalized", self.order_normalized)
 
     def _contributions(self, scores: Array) -> Array:
         reciprocal = np.where(scores > -np.inf, 1 / (self.k + ranks(scores)), -np.inf)
@@ -214,7 +216,7 @@ def _one_a_system(name: str, values: Any, low: float) -> tuple[float, ...] | Non
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or not values:
         raise OptionError(f"{name} must list one number for each system, but got {values!r}.")
-    return tuple(real(f"Each of {name}", value, at_least=low) for value in values)
+    return tuple(check_float(f"Each of {name}", value, at_least=low) for value in values)
 
 
 def _check_alike(what: str, found: list[Any]) -> None:

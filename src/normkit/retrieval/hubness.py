@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError
 from normkit.retrieval.arrays import Array, Values, floats, like
 from normkit.retrieval.banks import Bank, log_partition, mean_of_nearest
@@ -62,8 +62,8 @@ class QBNorm(_Correction):
     metric: str = "cosine"
 
     def _check_options(self) -> None:
-        self.beta, self.k = real("beta", self.beta, above=0), whole("k", self.k)
-        self.dynamic = flag("dynamic", self.dynamic)
+        self.beta, self.k = check_float("beta", self.beta, above=0), check_int("k", self.k)
+        self.dynamic = check_bool("dynamic", self.dynamic)
         check_metric(self.metric)
 
     def fit(self, bank: Values, gallery: Values) -> Self:
@@ -122,10 +122,10 @@ class DBNorm(_Correction):
 
     def _check_options(self) -> None:
         self.beta1, self.beta2 = (
-            real("beta1", self.beta1, above=0),
-            real("beta2", self.beta2, above=0),
+            check_float("beta1", self.beta1, above=0),
+            check_float("beta2", self.beta2, above=0),
         )
-        self.k, self.dynamic = whole("k", self.k), flag("dynamic", self.dynamic)
+        self.k, self.dynamic = check_int("k", self.k), check_bool("dynamic", self.dynamic)
         check_metric(self.metric)
 
     def fit(self, bank: Values, gallery: Values, gallery_bank: Values) -> Self:
@@ -172,7 +172,7 @@ class CSLS(_Correction):
     metric: str = "cosine"
 
     def _check_options(self) -> None:
-        self.k = whole("k", self.k)
+        self.k = check_int("k", self.k)
         check_metric(self.metric)
 
     def fit(self, bank: Values, gallery: Values) -> Self:
@@ -208,7 +208,7 @@ class CandidatePrior(_Correction):
     alpha: float
 
     def _check_options(self) -> None:
-        self.alpha = real("alpha", self.alpha)
+        self.alpha = check_float("alpha", self.alpha)
 
     def fit(self, log_prior: Values) -> Self:
         """Take each candidate's log-probability under the same model, with the query masked."""

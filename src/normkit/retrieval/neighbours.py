@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import InputError, unknown
 from normkit.retrieval.arrays import Array, Values, embeddings, floats, lengths, like, to_numpy
 
@@ -37,7 +37,7 @@ def search(queries: Values, gallery: Values, k: int = 10, *, metric: str = "cosi
         >>> search([[1.0, 0.1]], [[0.0, 1.0], [5.0, 0.0], [1.0, 1.0]], k=2).indices.tolist()
         [[1, 2]]
     """
-    k = whole("k", k)
+    k = check_int("k", k)
     found = [best(block, k) for block in similarities(queries, gallery, metric)]
     return Neighbours(*(like(np.concatenate(part), queries) for part in zip(*found, strict=True)))
 
@@ -55,7 +55,7 @@ def top_k(scores: Values, indices: Values | None = None, *, k: int | None = None
     """
     scores, indices = unpacked(scores, indices)
     values, items = read_lists(scores, indices)
-    values, columns = best(values, values.shape[1] if k is None else whole("k", k))
+    values, columns = best(values, values.shape[1] if k is None else check_int("k", k))
     items = np.where(values > -np.inf, np.take_along_axis(items, columns, 1), -1)
     return Neighbours(like(values, scores), like(items, scores))
 

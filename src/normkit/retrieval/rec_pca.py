@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from normkit._extras import require
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.errors import InputError
 from normkit.retrieval.arrays import (
     Array,
@@ -48,7 +48,10 @@ class RecPCA(Normalizer):
     alpha: float = 0.5
 
     def _check_options(self) -> None:
-        self.dim, self.alpha = whole("dim", self.dim), real("alpha", self.alpha, at_least=0)
+        self.dim, self.alpha = (
+            check_int("dim", self.dim),
+            check_float("alpha", self.alpha, at_least=0),
+        )
 
     def fit(self, x: Values, graph: Values) -> Self:
         """Learn from ``(items, width)`` embeddings and an ``(items, items)`` matrix of counts.

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.retrieval.arrays import Values, embeddings, like, operand, unit_length
 from normkit.retrieval.normalizer import Normalizer
 
@@ -31,7 +31,7 @@ class RelativeRepresentation(Normalizer):
     center: bool = False
 
     def _check_options(self) -> None:
-        self.center = flag("center", self.center)
+        self.center = check_bool("center", self.center)
 
     def fit(self, anchors: Values) -> Self:
         """Take the ``(anchors, width)`` embeddings of some typical samples."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.errors import InputError, OptionError, unknown
 from normkit.retrieval.arrays import Array, Values, like
 from normkit.retrieval.neighbours import read_lists
@@ -28,7 +28,7 @@ def normalize_scores(
         [[0.5, 0.75, 1.0]]
     """
     check_normalization(normalization, "lower_bound", lower_bound)
-    bound = None if lower_bound is None else real("lower_bound", lower_bound)
+    bound = None if lower_bound is None else check_float("lower_bound", lower_bound)
     values = read_lists(scores, None)[0].astype(np.float64)
     return like(rescale(values, normalization, bound), scores)
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.errors import InputError, OptionError
 from normkit.retrieval.arrays import Array, Values, floats, like
 from normkit.retrieval.normalizer import Normalizer
@@ -44,8 +44,8 @@ class TangentNormalization(Normalizer):
     def _check_options(self) -> None:
         if self.weights is not None:
             self.weights = tuple(floats("weights", self.weights, "matrices").tolist())
-        self.normalize_sum = flag("normalize_sum", self.normalize_sum)
-        self.eps = real("eps", self.eps, above=0)
+        self.normalize_sum = check_bool("normalize_sum", self.normalize_sum)
+        self.eps = check_float("eps", self.eps, above=0)
 
     def _learned(self) -> dict[str, Array]:
         return self._state
@@ -72,12 +72,12 @@ class TangentNormalization(Normalizer):
         Each step adds the one that most raises ``theta sum(relevance) + (1 - theta) log det S``,
         over those chosen. That is greedy inference in the paper's determinantal point process.
         """
-        if share("theta", theta) == 1:
+        if check_fraction("theta", theta) == 1:
             raise OptionError("theta must be below 1, which is relevance alone. Use top_k for it.")
         merged = _spectral(np.exp, self._tangent(similarities, relevance))
         quality = theta / (1 - theta) * floats("relevance", relevance).astype(np.float64)
         chosen: list[int] = []
-        for _ in range(min(whole("k", k), len(merged))):
+        for _ in range(min(check_int("k", k), len(merged))):
             gains = quality + np.log(merged.diagonal().clip(np.finfo(np.float64).tiny))
             gains[chosen] = -np.inf
             chosen.append(pick := int(gains.argmax()))

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from normkit._options import share, whole
+from normkit._options import check_fraction, check_int
 from normkit.errors import InputError
 from normkit.retrieval.arrays import Array, Values, embeddings, floats, like, operand
 from normkit.retrieval.normalizer import Normalizer
@@ -44,9 +44,9 @@ class Whitening(Normalizer):
     tolerance: float = 1e-4
 
     def _check_options(self) -> None:
-        self.dim = None if self.dim is None else whole("dim", self.dim)
-        self.strength = share("strength", self.strength)
-        self.tolerance = share("tolerance", self.tolerance)
+        self.dim = None if self.dim is None else check_int("dim", self.dim)
+        self.strength = check_fraction("strength", self.strength)
+        self.tolerance = check_fraction("tolerance", self.tolerance)
 
     def fit(self, x: Values, weights: Values | None = None) -> Self:
         """Learn from ``(rows, width)`` embeddings, each counted by its weight, in any unit."""

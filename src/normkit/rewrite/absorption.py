@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from normkit._model.trace.channelwise import step_from, step_into
 from normkit._model.trace.graph import Blocked, Node, Value
 from normkit._model.trace.linears import Linear, Wiring, as_linear, in_float64
-from normkit._model.trace.traced_model import Survey, is_matrix, unseen_path
+from normkit._model.trace.traced_model import TracedModel, is_matrix, unseen_path
 from normkit._model.undo import Journal
 from normkit.rewrite import edits
 
@@ -29,7 +29,7 @@ class Layer:
 
 
 def readers(
-    survey: Survey, site: str, nodes: list[Node], axis: int, *, shifted: bool
+    survey: TracedModel, site: str, nodes: list[Node], axis: int, *, shifted: bool
 ) -> list[Layer]:
     """Return every layer that reads a norm's output, if all can take its gain and bias."""
     found: list[Linear] = []
@@ -77,7 +77,7 @@ def _describe(node: Node) -> str:
     return node.describe()
 
 
-def writers(survey: Survey, site: str, nodes: list[Node], axis: int) -> list[Layer]:
+def writers(survey: TracedModel, site: str, nodes: list[Node], axis: int) -> list[Layer]:
     """Return the layers whose output goes to this norm and nowhere else."""
     found = []
     for norm in nodes:
@@ -108,14 +108,14 @@ def writers(survey: Survey, site: str, nodes: list[Node], axis: int) -> list[Lay
     return layers
 
 
-def require_all_paths_seen(survey: Survey, modules: set[str], width: int) -> None:
+def require_all_paths_seen(survey: TracedModel, modules: set[str], width: int) -> None:
     for holder, parameter in survey.unused_near(modules, width):
         if (is_matrix(parameter) and not survey.is_table(holder)) or holder in survey.by_name:
             raise unseen_path(holder)
 
 
 def editable_layers(
-    survey: Survey, found: list[Linear], role: str, *, needs_bias: bool
+    survey: TracedModel, found: list[Linear], role: str, *, needs_bias: bool
 ) -> list[Layer]:
     layers: dict[nn.Parameter, Layer] = {}
     for linear in found:
@@ -145,7 +145,7 @@ def _added_bias(value: Value) -> tuple[Node, nn.Parameter] | None:
     return (node, other) if other is not None and other.numel() == channels.size else None
 
 
-def _shared_bias(survey: Survey, layer: Layer, role: str) -> nn.Parameter | None:
+def _shared_bias(survey: TracedModel, layer: Layer, role: str) -> nn.Parameter | None:
     """Return the one bias behind all uses of a weight, or None if its module can be given one."""
     adding: dict[Node, nn.Parameter | None] = {}
     for use in layer.uses:
@@ -192,7 +192,7 @@ class _Edit:
 class Absorption:
     """Collects what each layer takes on both of its sides, so that it is rounded only once."""
 
-    survey: Survey
+    survey: TracedModel
     _edits: dict[nn.Parameter, _Edit] = field(default_factory=dict)
 
     def add(

@@ -9,7 +9,7 @@ from normkit import catalog
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.standin import named_tensors, own_class
 from normkit._model.inputs import Example, relative_error, undisturbed
-from normkit._model.select import Where, select, untouchable
+from normkit._model.select import Where, select, skip_reason
 from normkit.errors import RewriteError
 from normkit.rewrite import edits
 from normkit.rewrite.accelerated import run_kernel
@@ -37,7 +37,7 @@ def accelerate(model: nn.Module, example: Any = None, *, where: Where = None) ->
     with transaction(model) as (changes, journal):
         errors = [0.0]
         for site in sites:
-            if reason := untouchable(site) or _unsuited(site):
+            if reason := skip_reason(site) or _unsuited(site):
                 changes.skipped[site.name] = reason
                 continue
             edits.accelerate(journal, model, site.name, behaviour=site.behaviour)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
-from normkit._model.detect.spec import Behaviour, apply_tail, member
+from normkit._model.detect.spec import NormSpec, apply_tail, member
 from normkit._model.detect.usage import sole_input
 from normkit.functional.backend import current_backend, fall_back
 from normkit.functional.shortcut import shortcut
@@ -71,7 +71,7 @@ def _too_small(x: Any) -> bool:
     return type(x) is Tensor and x.numel() < _FEWEST and current_backend() == "auto"
 
 
-def _run_bare(module: nn.Module, behaviour: Behaviour, x: Tensor) -> Tensor | None:
+def _run_bare(module: nn.Module, behaviour: NormSpec, x: Tensor) -> Tensor | None:
     """Serve the common case in few calls: in decoding, all code runs from cold caches."""
     parameters: Any = module._parameters
     weight, bias = parameters.get(behaviour.gain), parameters.get(behaviour.bias)
@@ -86,7 +86,7 @@ def _run_bare(module: nn.Module, behaviour: Behaviour, x: Tensor) -> Tensor | No
     return y if y is None or y.dtype is rounding.output else y.to(rounding.output)
 
 
-def run_kernel(module: nn.Module, behaviour: Behaviour, x: Any) -> Tensor | None:
+def run_kernel(module: nn.Module, behaviour: NormSpec, x: Any) -> Tensor | None:
     """Return what the module computes for ``x``, or None if the call is not covered."""
     bare = type(x) is Tensor and behaviour.is_bare
     if bare and (result := _run_bare(module, behaviour, x)) is not None:

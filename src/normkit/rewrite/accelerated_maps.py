@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from normkit._model.detect.spec import Behaviour, Rounding, apply_tail, member
+from normkit._model.detect.spec import NormSpec, Rounding, apply_tail, member
 from normkit.functional.backend import current_backend
 from normkit.functional.vision.dispatch import positions
 from normkit.functional.vision.standard import (
@@ -19,7 +19,7 @@ from normkit.functional.vision.standard import (
 _WIDE_GROUP, _LARGE_PLANE, _FEWEST_VALUES = 8, 1024, 1 << 18
 
 
-def leaves_to_torch(behaviour: Behaviour, x: object) -> bool:
+def leaves_to_torch(behaviour: NormSpec, x: object) -> bool:
     """Return whether a GroupNorm's own code is as fast on this input as the kernel."""
     if type(x) is not Tensor or x.is_nested or current_backend() != "auto":
         return False
@@ -35,7 +35,7 @@ def leaves_to_torch(behaviour: Behaviour, x: object) -> bool:
 
 def run_map_kernel(
     module: nn.Module,
-    behaviour: Behaviour,
+    behaviour: NormSpec,
     rounding: Rounding,
     x: Tensor,
     weight: Tensor | None,

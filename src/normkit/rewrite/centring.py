@@ -16,7 +16,7 @@ from normkit._model.detect.sites import Site
 from normkit._model.trace.channelwise import ZEROS, step_from, step_into
 from normkit._model.trace.graph import Blocked, Channels, Node, Ref, Value
 from normkit._model.trace.linears import as_linear
-from normkit._model.trace.traced_model import Survey, is_matrix, unseen_path
+from normkit._model.trace.traced_model import TracedModel, is_matrix, unseen_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class Plan:
     reached: set[str] = field(default_factory=set)  # every norm that sees a shift
 
 
-def plan(survey: Survey, sites: Iterable[Site], *, scales_allowed: bool) -> Plan:
+def plan(survey: TracedModel, sites: Iterable[Site], *, scales_allowed: bool) -> Plan:
     """Decide norm by norm. A LayerNorm that stays as it is tolerates the others' centring."""
     sites, banned = list(sites), set[Cut]()
     while True:
@@ -93,7 +93,7 @@ def plan(survey: Survey, sites: Iterable[Site], *, scales_allowed: bool) -> Plan
 
 
 class _Planner:
-    def __init__(self, survey: Survey, banned: set[Cut], scales_allowed: bool) -> None:
+    def __init__(self, survey: TracedModel, banned: set[Cut], scales_allowed: bool) -> None:
         self._survey, self._graph = survey, survey.graph
         self._banned, self._scales_allowed = banned, scales_allowed
         self._plan = Plan()

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from normkit import catalog
 from normkit._model.detect.probing import probe
-from normkit._model.detect.spec import Behaviour
+from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import attributes, named_tensors, own_class
 from normkit._model.undo import Journal
 from normkit.nn.running import RunningNorm
@@ -53,7 +53,7 @@ def _note(journal: Journal, module: nn.Module, edit: str, **arguments: Any) -> N
 
 
 def accelerate(
-    journal: Journal, model: nn.Module, name: str, behaviour: Behaviour | None = None
+    journal: Journal, model: nn.Module, name: str, behaviour: NormSpec | None = None
 ) -> None:
     module = model.get_submodule(name)
     original: Any = type(module)

@@ -12,7 +12,7 @@ from normkit._model.detect.standin import attempt, named_tensors, stand_in
 from normkit._model.inputs import undisturbed
 from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.nn.base import Norm, Split
 from normkit.rewrite import edits
@@ -38,7 +38,7 @@ def fold(model: nn.Module, example: Any, *, where: Where = None) -> Changes:
         >>> fold(model, torch.randn(1, 3, 5, 5)).details
         {'1': 'removed, into the layer before'}
     """
-    survey = Survey(model, example)
+    survey = TracedModel(model, example)
     sites = select(model, survey.sites, where)
     baseline = Baseline(model, survey.examples)
     with transaction(model) as (changes, journal):
@@ -47,7 +47,9 @@ def fold(model: nn.Module, example: Any, *, where: Where = None) -> Changes:
     return changes
 
 
-def fold_sites(survey: Survey, sites: Iterable[Site], changes: Changes, journal: Journal) -> None:
+def fold_sites(
+    survey: TracedModel, sites: Iterable[Site], changes: Changes, journal: Journal
+) -> None:
     absorption = Absorption(survey)
     removed: list[tuple[Site, int, tuple[str | None, Mapping[str, Any]]]] = []
     neutralized = []
@@ -102,7 +104,7 @@ def _require_eval(site: Site) -> None:
         raise Blocked("it is in training mode, and fold keeps eval's function; call model.eval()")
 
 
-def _absorb_split(survey: Survey, site: Site, split: Split, absorption: Absorption) -> None:
+def _absorb_split(survey: TracedModel, site: Site, split: Split, absorption: Absorption) -> None:
     _require_eval(site)
     affine = (split.scale.cpu(), split.shift.cpu())
     layers = _readers(survey, site, affine)
@@ -111,7 +113,7 @@ def _absorb_split(survey: Survey, site: Site, split: Split, absorption: Absorpti
     absorption.add(layers, affine, on_input=True, centred=split.centred)
 
 
-def _neighbours(survey: Survey, site: Site, affine: Affine) -> tuple[list[Layer], bool]:
+def _neighbours(survey: TracedModel, site: Site, affine: Affine) -> tuple[list[Layer], bool]:
     """Return the layers that take a whole norm, and whether they come before it."""
     _require_eval(site)
     try:
@@ -123,7 +125,7 @@ def _neighbours(survey: Survey, site: Site, affine: Affine) -> tuple[list[Layer]
             raise Blocked(f"{first}, and {second}") from None
 
 
-def _readers(survey: Survey, site: Site, affine: Affine) -> list[Layer]:
+def _readers(survey: TracedModel, site: Site, affine: Affine) -> list[Layer]:
     if site.activation:
         raise Blocked("an activation inside it follows its gain")
     return readers(survey, site.name, survey.calls(site), site.axis, shifted=bool(affine[1].any()))

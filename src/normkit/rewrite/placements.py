@@ -11,7 +11,7 @@ from normkit._model.detect.sites import Site, find
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example
 from normkit._model.select import Globs, Where, matching, obstruction, select
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.nn import Residual
 from normkit.nn.placements.base import token_method
@@ -50,7 +50,7 @@ def scale_by_depth(
     with transaction(model) as (changes, journal):
         baseline = None if example is None else Baseline(model, [Example.of(example)])
         for site in sites:
-            block = numbers.get(site.name) if depth is None else whole("A depth", depth(site))
+            block = numbers.get(site.name) if depth is None else check_int("A depth", depth(site))
             if site.functional:
                 changes.skipped[site.name] = "it is a function call, not a layer"
             elif _is_scaled(model, site):

@@ -10,10 +10,10 @@ from torch import nn
 
 from normkit import catalog
 from normkit._model.detect.sites import Site, find
-from normkit._model.detect.spec import Behaviour, member
+from normkit._model.detect.spec import NormSpec, member
 from normkit._model.detect.standin import named_tensors
 from normkit._model.inputs import Example, relative_error, undisturbed
-from normkit._model.select import Where, select, untouchable
+from normkit._model.select import Where, select, skip_reason
 from normkit._model.undo import Journal
 from normkit.errors import OptionError
 from normkit.nn.vision.base import ChannelsFirst
@@ -56,7 +56,7 @@ def swap(
         chosen = []
         for site in sites:
             own = options_for(site, options)
-            if reason := untouchable(site) or unsuited(site, method, own):
+            if reason := skip_reason(site) or unsuited(site, method, own):
                 changes.skipped[site.name] = reason
             else:
                 chosen.append((site, own))
@@ -290,7 +290,7 @@ class _Sample:
     def __init__(self, site: Site, model: nn.Module, shape: int | list[int]) -> None:
         sizes = (shape,) if isinstance(shape, int) else tuple(shape)
         rank = 2 + getattr(site.module, "spatial_dims", 2)
-        frame = site.behaviour or Behaviour("layer", sizes, site.axis, frozenset([rank]))
+        frame = site.behaviour or NormSpec("layer", sizes, site.axis, frozenset([rank]))
         self.axis = site.axis
         with undisturbed(site.module):
             x = torch.randn(frame.input_shape(max(*frame.ranks, 3)), device="cpu") + 1

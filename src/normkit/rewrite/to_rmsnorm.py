@@ -10,7 +10,7 @@ from normkit._model.detect.sites import Site
 from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.linears import in_float64
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.errors import RewriteError, unknown
 from normkit.rewrite import centring, edits
@@ -48,7 +48,7 @@ def to_rmsnorm(
     """
     if form not in get_args(Form):
         raise unknown("form", form, get_args(Form))
-    survey = Survey(model, example, training=form == "training")
+    survey = TracedModel(model, example, training=form == "training")
     chosen = select(model, survey.sites, where)
     baseline = Baseline(model, survey.examples)
     with transaction(model) as (changes, journal):
@@ -80,7 +80,9 @@ def not_layer_norm(site: Site) -> str:
     return "it joins several axes" if site.kind == "layernorm" else f"it is a {site.kind}"
 
 
-def _centre_weights(survey: Survey, plan: centring.Plan, journal: Journal, *, always: bool) -> None:
+def _centre_weights(
+    survey: TracedModel, plan: centring.Plan, journal: Journal, *, always: bool
+) -> None:
     places = [survey.owners.place(parameter) for parameter in plan.weights]
     for place, weight in zip(places, plan.weights.values(), strict=True):
         if always:
@@ -101,7 +103,7 @@ def _centred(weight: centring.Weight) -> Tensor:
     return in_float64(parameter, centre, scale, whole_axis=axis)
 
 
-def _compress(survey: Survey, plan: centring.Plan, journal: Journal) -> None:
+def _compress(survey: TracedModel, plan: centring.Plan, journal: Journal) -> None:
     """Fold the gains, centre the writers, and store the stream without its last channel."""
     model, absorption = survey.model, Absorption(survey)
     layers: list[Layer] = []

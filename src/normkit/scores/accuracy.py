@@ -5,10 +5,10 @@ from typing import Literal
 
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 _MODES = ("auto", "softmax", "taylor")
 
@@ -35,7 +35,7 @@ def mano_score(
         >>> mano_score(torch.tensor([[2.0, 0.0, -1.0], [0.5, 1.0, 0.0]]))
         tensor(0.6244)
     """
-    p, threshold = real("p", p, above=0), real("threshold", threshold)
+    p, threshold = check_float("p", p, above=0), check_float("threshold", threshold)
     if mode not in _MODES:
         raise unknown("mode", mode, _MODES)
     check_input("mano_score", logits)
@@ -44,7 +44,7 @@ def mano_score(
             "mano_score needs logits of shape (samples, classes), with a sample and two classes or "
             f"more, but got {tuple(logits.shape)}. Flatten any other axes into the samples."
         )
-    z = widen(logits)
+    z = upcast(logits)
     if mode == "softmax" or (mode == "auto" and -z.log_softmax(1).mean() > threshold):
         q = z.softmax(1)
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 _SLICE = 1 << 20  # logits at a time, so that the intermediates stay in the cache
 
@@ -49,13 +49,13 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
 
 
 def by_slices(function: Callable[..., Tensor], logits: Tensor, *others: Tensor) -> Tensor:
-    """Return ``function(widen(logits), *others)``, which gives a value a row, a few rows at a time.
+    """Return ``function(upcast(logits), *others)``, which gives a value a row, a few rows at a time.
 
     Slicing the leading axes, in place of flattening them, spares ``logits[:, :-1]`` a copy.
     """
     tensors = (logits, *others)
     if logits.numel() <= _SLICE or logits.dim() == 1:
-        return function(widen(logits), *others)
+        return function(upcast(logits), *others)
     if len(logits) == 1:
         return by_slices(function, *(tensor[0] for tensor in tensors))[None]
     rows = max(1, _SLICE // logits[0].numel())

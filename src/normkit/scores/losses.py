@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from normkit._options import real, share
+from normkit._options import check_float, check_fraction
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.scores.logits import at_targets, by_slices, check_tensor, counted_targets
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -43,7 +43,7 @@ def normalized_logistic_loss(logits: Tensor, targets: Tensor) -> Tensor:
         )
     if ((targets != 0) & (targets != 1)).any():
         raise InputError(f"{owner} takes targets of 0 or 1. For labels of ±1, pass labels > 0.")
-    margins = torch.where(targets == 1, widen(logits), -widen(logits)).flatten()
+    margins = torch.where(targets == 1, upcast(logits), -upcast(logits)).flatten()
     fixed = margins.detach()
     # The quotient is 0/0 at large margins. As a softmax it is not.
     weights = logsigmoid(-fixed).softmax(0)
@@ -92,15 +92,15 @@ def error_norm_truncation_loss(
     # A NaN ranks last, so that it reaches the loss and is seen.
     errors = errors.nan_to_num(-1.0).masked_fill(~counted, -2.0).flatten()
     if fraction is None:
-        dropped = errors > real("threshold", threshold, at_least=0)
+        dropped = errors > check_float("threshold", threshold, at_least=0)
     else:
         order = errors.argsort(descending=True, stable=True)
-        dropped = order.argsort() < int(share("fraction", fraction) * count)
+        dropped = order.argsort() < int(check_fraction("fraction", fraction) * count)
     losses = cross_entropy(
-        widen(logits).reshape(-1, logits.size(-1)),
+        upcast(logits).reshape(-1, logits.size(-1)),
         targets.long().flatten().masked_fill(dropped, ignore_index),
         ignore_index=ignore_index,
-        label_smoothing=share("label_smoothing", label_smoothing),
+        label_smoothing=check_fraction("label_smoothing", label_smoothing),
         reduction="none",
     )
     if reduction == "none":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from normkit._options import real, share
+from normkit._options import check_float, check_fraction
 from normkit.errors import InputError
 from normkit.scores.logits import at_targets, by_slices, counted_targets
 
@@ -29,7 +29,7 @@ def min_k_plus_plus(
         >>> min_k_plus_plus(logits, torch.tensor([[0, 2]]), k=0.5)
         tensor([-1.7183])
     """
-    k = share("k", real("k", k, above=0))
+    k = check_fraction("k", check_float("k", k, above=0))
     counted = counted_targets("min_k_plus_plus", logits, targets, ignore_index)
     if logits.dim() != 3:
         raise InputError(

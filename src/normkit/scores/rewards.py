@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.masks import exact_rows
 from normkit.scores.logits import check_tensor
 
@@ -36,8 +36,8 @@ def renorm_rewards(
             f"but got {tuple(process.shape)} and {tuple(outcome.shape)}. Give one outcome a row."
         )
     real_steps = exact_rows("renorm_rewards", mask, process.shape)
-    wide = widen(process)
-    rewards = wide + (outcome.to(wide)[:, None] - real("beta", beta))
+    wide = upcast(process)
+    rewards = wide + (outcome.to(wide)[:, None] - check_float("beta", beta))
     if real_steps is not None:
         rewards = rewards.where(real_steps.view(process.shape).to(process.device), 0.0)
     return rewards.to(process.dtype)

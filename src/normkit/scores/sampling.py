@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from normkit._options import real, share, whole
+from normkit._options import check_float, check_fraction, check_int
 from normkit.functional.checks import check_input
 from normkit.scores.logits import by_slices
 
@@ -34,10 +34,10 @@ def log_local_normalizer(
         tensor(0.8000)
     """
     check_input("log_local_normalizer", logits)
-    temperature = real("temperature", temperature, above=0)
+    temperature = check_float("temperature", temperature, above=0)
     vocabulary = logits.size(-1)
-    count = vocabulary if top_k is None else min(whole("top_k", top_k), vocabulary)
-    mass = 1.0 if top_p is None else share("top_p", real("top_p", top_p, above=0))
+    count = vocabulary if top_k is None else min(check_int("top_k", top_k), vocabulary)
+    mass = 1.0 if top_p is None else check_fraction("top_p", check_float("top_p", top_p, above=0))
 
     def log_normalizer(logits: Tensor) -> Tensor:
         weights = logits.log_softmax(-1) / temperature

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from normkit._options import share, whole
+from normkit._options import check_fraction, check_int
 from normkit.errors import FileError, OptionError
 from normkit.report.terminal import Progress
 from normkit.tables import Layout
@@ -70,9 +70,9 @@ def link_file(
         notify: Is told of each guess about a file.
         options: For :class:`Linker`: ``encoder``, ``reranker``, ``index`` and the rest.
     """
-    if whole("The number of matches", k) > MOST_MATCHES:
+    if check_int("The number of matches", k) > MOST_MATCHES:
         raise OptionError(f"The number of matches must be from 1 to {MOST_MATCHES}, not {k}.")
-    threshold = None if threshold is None else share("threshold", threshold)
+    threshold = None if threshold is None else check_fraction("threshold", threshold)
     prepare = Preparer(pipeline, notify)
     inputs = [file for file in (path, vocabulary, examples, backup) if file is not None]
     check_output(output, overwrite=overwrite, inputs=[*inputs, *prepare.files])

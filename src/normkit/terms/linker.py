@@ -8,7 +8,7 @@ from typing import Self
 
 import normkit
 from normkit._formats import digest
-from normkit._options import share, whole
+from normkit._options import check_fraction, check_int
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.terms import storage
@@ -140,7 +140,10 @@ class Linker:
 
         With ``rerank=False`` they are the first stage's, even if there is a reranker.
         """
-        k, floor = whole("k", k), 0 if threshold is None else share("threshold", threshold)
+        k, floor = (
+            check_int("k", k),
+            0 if threshold is None else check_fraction("threshold", threshold),
+        )
         queries = as_queries(texts, contexts)
         found = {
             query: [match for match in matches if match.score >= floor]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, cast, get_args
 
 from normkit._extras import require
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.errors import InputError, unknown
 from normkit.text.edits import Edit
 from normkit.text.steps import Pipeline, Step
@@ -39,8 +39,8 @@ class Clean(Pipeline):
     ) -> None:
         if str(form).upper() not in get_args(Form):
             raise unknown("normal form", form, get_args(Form))
-        characters = _Characters(cast(Form, form.upper()), flag("casefold", casefold))
-        super().__init__(characters, *[_Spaces()] * flag("whitespace", whitespace))
+        characters = _Characters(cast(Form, form.upper()), check_bool("casefold", casefold))
+        super().__init__(characters, *[_Spaces()] * check_bool("whitespace", whitespace))
 
 
 class _Characters(Step):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import InputError, NormkitError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.weights.matrices import SEPARATE_PROJECTIONS, Layout, Matrix
 from normkit.weights.selection import Chosen, holders, refusal
 
@@ -30,7 +30,7 @@ class Projection:
     def output(self) -> Tensor:
         """Return what it makes of the data now, as ``(values, channels)``."""
         positions = len(getattr(self.matrix.layer, "kernel_size", ()))
-        y = widen(self.run()).movedim(-1 - positions, -1)
+        y = upcast(self.run()).movedim(-1 - positions, -1)
         return y.reshape(-1, y.size(-1))
 
     def rescale(self, factor: Tensor, mean: Tensor | float = 0.0) -> None:
@@ -95,7 +95,7 @@ def calibrate(
             weight, bias, layout = matrix.weight, matrix.bias, layouts[matrix]
             parts = [part.data for part in weight.chunk(len(runs))]
             for part in parts:
-                part.copy_(layout.restore(draw(widen(layout.rows(part)).clone()), part))
+                part.copy_(layout.restore(draw(upcast(layout.rows(part)).clone()), part))
             draws[weight] = weight.clone()
             biases = [None] * len(runs) if bias is None else bias.zero_().chunk(len(runs))
             for part, part_bias, run in zip(parts, biases, runs, strict=True):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.errors import OptionError
 from normkit.weights.normalizer_free import ResidualBlock
 from normkit.weights.selection import check_module
@@ -70,7 +70,7 @@ class FixupBlock(ResidualBlock):
     ) -> None:
         super().__init__(in_channels, out_channels, stride, bottleneck)
         factory = {"device": device, "dtype": dtype}
-        self.branches = whole("branches", branches)
+        self.branches = check_int("branches", branches)
         self.shift = FixupBias(**factory)
         first, *others = self._convolutions(bias=False, **factory)
         self.branch = nn.Sequential(first)
@@ -114,7 +114,7 @@ class FixupHead(nn.Module):
         self, in_features: int, num_classes: int, *, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        sizes = whole("in_features", in_features), whole("num_classes", num_classes)
+        sizes = check_int("in_features", in_features), check_int("num_classes", num_classes)
         self.shift = FixupBias(device=device, dtype=dtype)
         self.linear = nn.Linear(*sizes, device=device, dtype=dtype)
         self.reset_parameters()
@@ -140,7 +140,10 @@ def fixup_param_groups(
         [(2, 0.5), (5, 0.05)]
     """
     check_module(model)
-    lr, factor = real("lr", lr, above=0), real("scalar_factor", scalar_factor, above=0)
+    lr, factor = (
+        check_float("lr", lr, above=0),
+        check_float("scalar_factor", scalar_factor, above=0),
+    )
     scalars = {part.value for part in model.modules() if isinstance(part, Scalar)}
     if not scalars:
         raise OptionError(

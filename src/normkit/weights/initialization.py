@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from normkit._options import flag, real, whole
-from normkit.functional.statistics import widen
+from normkit._options import check_bool, check_float, check_int
+from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.parametrizing import Model
 from normkit.weights.selection import Where, choose_editable, refusal
@@ -42,8 +42,8 @@ def lsuv(
         >>> round(lsuv(model, batch, tol=0.01)(batch).std().item(), 1)
         1.0
     """
-    target, tol = real("target", target, above=0), real("tol", tol, above=0)
-    max_iter, center = whole("max_iter", max_iter), flag("center", center)
+    target, tol = check_float("target", target, above=0), check_float("tol", tol, above=0)
+    max_iter, center = check_int("max_iter", max_iter), check_bool("center", center)
 
     def correct(projection: Projection) -> None:
         for rescaled in range(max_iter + 1):
@@ -80,7 +80,7 @@ def self_normalizing_init(module: Model, *, where: Where = None) -> Model:
         0.1
     """
     for matrix, layout in choose_editable(module, where):
-        rows = torch.randn_like(widen(layout.rows(matrix.weight)))
+        rows = torch.randn_like(upcast(layout.rows(matrix.weight)))
         matrix.weight.copy_(layout.restore(rows / rows.size(1) ** 0.5, matrix.weight))
         if matrix.bias is not None:
             matrix.bias.zero_()

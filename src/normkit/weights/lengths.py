@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real
-from normkit.functional.statistics import widen
+from normkit._options import check_float
+from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.matrices import Layout
 from normkit.weights.parametrizing import Model, RowParametrization, install
@@ -15,12 +15,12 @@ from normkit.weights.selection import Where, choose_editable
 
 class LengthAndDirection(RowParametrization):
     def forward(self, length: Tensor, direction: Tensor) -> Tensor:  # type: ignore[override]
-        rows = widen(self.layout.rows(direction))
+        rows = upcast(self.layout.rows(direction))
         factor = length.reshape(-1, 1) / rows.norm(dim=1, keepdim=True)
         return self.layout.restore(rows * factor, direction)
 
     def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows = widen(self.layout.rows(weight))
+        rows = upcast(self.layout.rows(weight))
         length = rows.norm(dim=1, keepdim=True)
         # A row of zeros has no direction. Any will do at a length of zero, where 0 / 0 would not.
         if not weight.is_meta and not length.all():
@@ -62,11 +62,11 @@ def weight_norm(
         >>> weight_norm(model, batch)(batch).std(0, correction=0).round(decimals=4).tolist()
         [1.0, 1.0]
     """
-    init_scale = real("init_scale", init_scale, above=0)
+    init_scale = check_float("init_scale", init_scale, above=0)
     chosen = choose_editable(module, where)
 
     def correct(projection: Projection) -> None:
-        length = widen(projection.layout.rows(projection.weight)).norm(dim=1)
+        length = upcast(projection.layout.rows(projection.weight)).norm(dim=1)
         projection.rescale(1 / length)
         variance, mean = torch.var_mean(projection.output(), 0, correction=0)
         # The authors' 1e-10 would turn a constant channel into a length of 1e5: 0 gets it refused.
@@ -95,7 +95,7 @@ def weight_conditioning(module: Model, *, where: Where = None, eps: float = 1e-1
         >>> weight_conditioning(nn.Linear(8, 2)).weight.norm(dim=1).round(decimals=5).tolist()
         [1.0, 1.0]
     """
-    eps = real("eps", eps, above=0)
+    eps = check_float("eps", eps, above=0)
     chosen = choose_editable(module, where)
     return install(module, chosen, lambda matrix, layout: Equilibrated(layout, eps))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.weights.gains import Activation, activation_function, activation_gain
@@ -20,9 +20,12 @@ class ResidualBlock(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
-        self.in_channels = whole("in_channels", in_channels)
-        self.stride, self.bottleneck = whole("stride", stride), flag("bottleneck", bottleneck)
-        self.out_channels = whole("out_channels", out_channels, at_least=8 if bottleneck else 1)
+        self.in_channels = check_int("in_channels", in_channels)
+        self.stride, self.bottleneck = (
+            check_int("stride", stride),
+            check_bool("bottleneck", bottleneck),
+        )
+        self.out_channels = check_int("out_channels", out_channels, at_least=8 if bottleneck else 1)
         self.projects = stride != 1 or in_channels != out_channels
 
     def _convolutions(self, **options: Any) -> list[nn.Conv2d]:
@@ -136,8 +139,11 @@ class NormalizerFreeBlock(ResidualBlock):
     ) -> None:
         super().__init__(in_channels, out_channels, stride, bottleneck)
         factory = {"device": device, "dtype": dtype}
-        self.expected_std = real("expected_std", expected_std, above=0)
-        self.alpha, self.drop_rate = real("alpha", alpha, above=0), share("drop_rate", drop_rate)
+        self.expected_std = check_float("expected_std", expected_std, above=0)
+        self.alpha, self.drop_rate = (
+            check_float("alpha", alpha, above=0),
+            check_fraction("drop_rate", drop_rate),
+        )
         self.next_std = math.hypot(1.0 if self.projects else self.expected_std, self.alpha)
 
         self.activation = ScaledActivation(activation)
@@ -145,11 +151,11 @@ class NormalizerFreeBlock(ResidualBlock):
         self.branch = nn.Sequential(first)
         for conv in others:
             self.branch.extend([ScaledActivation(activation), conv])
-        if share("squeeze_excite", squeeze_excite):
+        if check_fraction("squeeze_excite", squeeze_excite):
             self.branch.append(SqueezeExcite(out_channels, squeeze_excite, nn.ReLU(), **factory))
         self.shortcut = self._projection(**factory)
         self.skip_gain = nn.Parameter(torch.empty((), **factory))
-        self._start = real("skip_gain", skip_gain)
+        self._start = check_float("skip_gain", skip_gain)
         scaled_weight_standardization(self, where=nn.Conv2d)
         self.reset_parameters()
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.errors import OptionError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Layout, Matrix
 from normkit.weights.selection import Chosen, Where, choose, holders
 
@@ -28,7 +28,7 @@ class RowParametrization(nn.Module):
         raise NotImplementedError
 
     def forward(self, weight: Tensor) -> Tensor:
-        return self.layout.restore(self.normalize(widen(self.layout.rows(weight))), weight)
+        return self.layout.restore(self.normalize(upcast(self.layout.rows(weight))), weight)
 
     def right_inverse(self, weight: Tensor) -> Any:
         """Let ``layer.weight = tensor`` set what is trained."""
@@ -79,7 +79,7 @@ def remove(module: Model, *, where: Where = None, leave_parametrized: bool = Tru
         >>> type(layer).__name__, layer.weight.norm(dim=1).round(decimals=1).tolist()
         ('Linear', [4.0, 4.0])
     """
-    flag("leave_parametrized", leave_parametrized)
+    check_bool("leave_parametrized", leave_parametrized)
     found = [matrix for matrix, _ in choose(module, where) if matrix.is_parametrized]
     if not found:
         raise OptionError(f"There is no parametrization to remove from {type(module).__name__}.")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.weights.gains import Activation, activation_function
 from normkit.weights.initialization import self_normalizing_init
 
@@ -32,7 +32,7 @@ def self_normalizing_mlp(
         (0, 1)
     """
     *hidden, last = _shapes(sizes)
-    if real("dropout", dropout, at_least=0) >= 1:
+    if check_float("dropout", dropout, at_least=0) >= 1:
         raise OptionError(f"dropout must be below 1, but got {dropout!r}.")
     model = nn.Sequential()
     for shape in hidden:
@@ -45,7 +45,7 @@ def self_normalizing_mlp(
 class OrthogonalLinear(nn.Linear):
     def reset_parameters(self) -> None:
         with torch.no_grad():  # there is no QR in half precision
-            self.weight.copy_(nn.init.orthogonal_(widen(self.weight).clone()))
+            self.weight.copy_(nn.init.orthogonal_(upcast(self.weight).clone()))
 
 
 class BatchScaling(nn.Module):
@@ -61,7 +61,7 @@ class BatchScaling(nn.Module):
                 "An orthogonal MLP takes its statistics from the batch, in eval too, so it needs "
                 f"(batch, features) with 2 samples or more, but got shape {tuple(x.shape)}."
             )
-        wide = widen(x) - widen(x).mean(0) if self.center else widen(x)
+        wide = upcast(x) - upcast(x).mean(0) if self.center else upcast(x)
         return (wide * torch.rsqrt(wide.square().mean(0) + self.eps)).to(x.dtype)
 
 
@@ -108,9 +108,9 @@ def orthogonal_mlp(
         (True, True)
     """
     *hidden, last = _shapes(sizes)
-    shaping, function = real("shaping", shaping, at_least=0), activation_function(activation)
-    center, eps = flag("center", center), real("eps", eps, at_least=0)
-    order = -1 if flag("activation_first", activation_first) else 1
+    shaping, function = check_float("shaping", shaping, at_least=0), activation_function(activation)
+    center, eps = check_bool("center", center), check_float("eps", eps, at_least=0)
+    order = -1 if check_bool("activation_first", activation_first) else 1
     model = nn.Sequential()
     for depth, shape in enumerate(hidden, 1):
         steps = [BatchScaling(center, eps), ShapedActivation(function, depth**-shaping)]
@@ -147,4 +147,4 @@ def _shapes(sizes: Sequence[int]) -> list[tuple[int, int]]:
         raise OptionError(
             f"sizes lists the widths from input to output, as [20, 64, 2] does, but got {sizes!r}."
         )
-    return list(itertools.pairwise(whole("each of sizes", size) for size in sizes))
+    return list(itertools.pairwise(check_int("each of sizes", size) for size in sizes))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.errors import InputError, OptionError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.weights.calibration import run_example
 from normkit.weights.normalizer_free import NormalizerFreeBlock, ResidualBlock
 from normkit.weights.selection import Where, matching
@@ -45,7 +45,7 @@ def signal_propagation(
         >>> [round(b.variance, 2) for b in signal_propagation(block, torch.randn(8, 64, 32, 32))]
         [1.04]
     """
-    gain = None if skip_gain is None else real("skip_gain", skip_gain)
+    gain = None if skip_gain is None else check_float("skip_gain", skip_gain)
     model = copy.deepcopy(model)
     blocks = matching(model, ResidualBlock if where is None else where)
     measured: list[Propagation] = []
@@ -79,5 +79,5 @@ def _moments(name: str, output: Any) -> tuple[float, float]:
         raise InputError(
             f"{name!r} does not return a tensor of (batch, channels, ...). Pick others with where=."
         )
-    variance, mean = torch.var_mean(widen(output).transpose(0, 1).flatten(1), 1, correction=0)
+    variance, mean = torch.var_mean(upcast(output).transpose(0, 1).flatten(1), 1, correction=0)
     return float(mean.square().mean()), float(variance.mean())

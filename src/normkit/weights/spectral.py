@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real, whole
-from normkit.functional.statistics import widen
+from normkit._options import check_float, check_int
+from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Layout
 from normkit.weights.parametrizing import Model, RowParametrization, install
 from normkit.weights.selection import Where, choose_editable
@@ -26,8 +26,8 @@ class SpectrallyNormalized(RowParametrization):
     def right_inverse(self, weight: Tensor) -> Tensor:
         """Estimate afresh whenever the weight is set, which includes the start."""
         for vector in (self._u, self._v):
-            vector.copy_(nn.functional.normalize(torch.randn_like(widen(vector)), dim=0))
-        self._iterate(widen(self.layout.rows(weight)), _WARM_UP)
+            vector.copy_(nn.functional.normalize(torch.randn_like(upcast(vector)), dim=0))
+        self._iterate(upcast(self.layout.rows(weight)), _WARM_UP)
         return weight
 
     def normalize(self, rows: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class SpectrallyNormalized(RowParametrization):
     def _iterate(self, rows: Tensor, rounds: int) -> None:
         for _ in range(rounds):
             for vector, matrix, other in ((self._u, rows, self._v), (self._v, rows.T, self._u)):
-                image = widen(matrix @ other.to(rows))
+                image = upcast(matrix @ other.to(rows))
                 length = image.norm()
                 # A vector that a zero weight had sent to zero would stay there for good.
                 vector.copy_(torch.where(length > self.eps, image / length, vector))
@@ -68,7 +68,10 @@ def spectral_norm(
         >>> round(torch.linalg.matrix_norm(spectral_norm(nn.Linear(8, 4)).weight, 2).item(), 2)
         1.0
     """
-    rounds, eps = whole("n_power_iterations", n_power_iterations), real("eps", eps, above=0)
+    rounds, eps = (
+        check_int("n_power_iterations", n_power_iterations),
+        check_float("eps", eps, above=0),
+    )
     return install(
         module,
         choose_editable(module, where),

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag
-from normkit.functional.statistics import widen
+from normkit._options import check_bool
+from normkit.functional.statistics import upcast
 
 
 class OnSphere(nn.Module):
@@ -24,7 +24,7 @@ class OnSphere(nn.Module):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        self.weight.copy_(nn.functional.normalize(widen(self.weight), dim=self.axis))
+        self.weight.copy_(nn.functional.normalize(upcast(self.weight), dim=self.axis))
 
 
 class UnitLinear(OnSphere, nn.Linear):
@@ -48,7 +48,7 @@ class UnitLinear(OnSphere, nn.Linear):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.axis = 0 if flag("writes", writes) else 1
+        self.axis = 0 if check_bool("writes", writes) else 1
         super().__init__(in_features, out_features, False, device, dtype)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.errors import unknown
 from normkit.functional.statistics import centre
 from normkit.weights.gains import Activation, activation_gain
@@ -73,8 +73,8 @@ def weight_standardization(
         >>> conv.weight.flatten(1).std(1, correction=0).round(decimals=2).tolist()
         [1.0, 1.0]
     """
-    eps = real("eps", eps, above=0)
-    unbiased, eps_outside = flag("unbiased", unbiased), flag("eps_outside", eps_outside)
+    eps = check_float("eps", eps, above=0)
+    unbiased, eps_outside = check_bool("unbiased", unbiased), check_bool("eps_outside", eps_outside)
 
     def build(matrix: Matrix, layout: Layout) -> Standardized:
         _check_fan_in(matrix, layout)
@@ -110,7 +110,7 @@ def scaled_weight_standardization(
         >>> round(layer(torch.randn(512, 256).relu()).std().item(), 1)
         1.0
     """
-    gamma, eps = activation_gain(activation), real("eps", eps, above=0)
+    gamma, eps = activation_gain(activation), check_float("eps", eps, above=0)
     if form not in ("paper", "timm"):
         raise unknown("form", form, ("paper", "timm"))
 

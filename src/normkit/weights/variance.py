@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import OptionError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Matrix, plain_matrices
 
 
@@ -47,9 +47,12 @@ class TargetVariance(nn.Module):
         zero_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.target, self.interval = real("target", target, above=0), whole("interval", interval)
-        self.threshold = real("threshold", threshold, at_least=1)
-        self.zero_bias = flag("zero_bias", zero_bias)
+        self.target, self.interval = (
+            check_float("target", target, above=0),
+            check_int("interval", interval),
+        )
+        self.threshold = check_float("threshold", threshold, at_least=1)
+        self.zero_bias = check_bool("zero_bias", zero_bias)
         if not isinstance(part, nn.Module) or not _watched(part):
             raise OptionError(
                 f"TargetVariance needs a module with weight matrices, but got a "
@@ -73,9 +76,9 @@ class TargetVariance(nn.Module):
                 self._rescale(matrix.weight, matrix.bias)
 
     def _rescale(self, weight: Tensor, bias: Tensor | None) -> None:
-        deviation, mean = torch.std_mean(widen(weight))
+        deviation, mean = torch.std_mean(upcast(weight))
         if deviation > self.threshold * self.target:
-            weight.copy_((widen(weight) - mean) * (self.target / deviation) + mean)
+            weight.copy_((upcast(weight) - mean) * (self.target / deviation) + mean)
             if self.zero_bias and bias is not None:
                 bias.zero_()
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._model.detect import rounding
-from normkit._model.detect.spec import ACTIVATIONS, Behaviour, EpsPlace, Statistic, member
+from normkit._model.detect.spec import ACTIVATIONS, EpsPlace, NormSpec, Statistic, member
 from normkit._model.detect.standin import attempt, attributes, named_tensors, randomize, stand_in
 from normkit._model.inputs import undisturbed
 from normkit.functional import use_backend
@@ -27,7 +27,7 @@ _ANY_WIDTH = 24
 
 
 class Verdict(NamedTuple):
-    behaviour: Behaviour | None
+    behaviour: NormSpec | None
     reason: str = ""
     normalizes: bool = False  # it is some norm, known or not
     width_known: bool = True
@@ -44,7 +44,7 @@ def probe(module: nn.Module, seen_shape: Sequence[int] | None = None) -> Verdict
         twin = stand_in(module)
         verdicts = []
         for shape, axis, width_known in _frames(twin, seen_shape):
-            verdict = _probe_frame(twin, Behaviour("layer", shape, axis))
+            verdict = _probe_frame(twin, NormSpec("layer", shape, axis))
             verdicts.append(verdict._replace(width_known=width_known))
             # At rank 2 both layouts are the same, so a match there alone settles nothing.
             if verdict.behaviour and max(verdict.behaviour.ranks) > 2:
@@ -84,7 +84,7 @@ def _frames(
                 yield shape, axis, bool(shapes)
 
 
-def _probe_frame(twin: nn.Module, frame: Behaviour) -> Verdict:
+def _probe_frame(twin: nn.Module, frame: NormSpec) -> Verdict:
     randomize(twin)
     lowest = len(frame.shape) + (frame.axis == 1)
     ranks = [r for r in range(lowest, 6) if attempt(twin, _hard_input(frame, r, 1.0)) is not None]
@@ -128,7 +128,7 @@ def _probe_frame(twin: nn.Module, frame: Behaviour) -> Verdict:
     return Verdict(trained, "" if trained else "it computes something else in training", True)
 
 
-def _hard_input(frame: Behaviour, rank: int, size: float) -> Tensor:
+def _hard_input(frame: NormSpec, rank: int, size: float) -> Tensor:
     """Far from zero mean, different along every axis, and with one spike."""
     shape = frame.input_shape(rank)
     x = torch.randn(shape, dtype=torch.float32) + 0.7
@@ -146,7 +146,7 @@ def _matches(actual: Tensor | None, expected: Tensor) -> bool:
     return bool(((actual - expected).abs() <= allowed).all())
 
 
-def _agrees(twin: nn.Module, guess: Behaviour, rank: int, size: float) -> bool:
+def _agrees(twin: nn.Module, guess: NormSpec, rank: int, size: float) -> bool:
     x = _hard_input(guess, rank, size)
     with _Scaled(twin, guess, size):
         return _matches(attempt(twin, x), guess.compute(twin, x))
@@ -155,7 +155,7 @@ def _agrees(twin: nn.Module, guess: Behaviour, rank: int, size: float) -> bool:
 class _Scaled:
     """Holds running statistics at the input's scale, where every term of the formula counts."""
 
-    def __init__(self, twin: nn.Module, guess: Behaviour, size: float) -> None:
+    def __init__(self, twin: nn.Module, guess: NormSpec, size: float) -> None:
         self._tensors = [member(twin, name) for name in guess.running or ()]
         self._values = [tensor.clone() for tensor in self._tensors]
         self._size = size
@@ -169,7 +169,7 @@ class _Scaled:
             tensor.copy_(values)
 
 
-def _structures(twin: nn.Module, frame: Behaviour, rank: int) -> Iterator[Behaviour]:
+def _structures(twin: nn.Module, frame: NormSpec, rank: int) -> Iterator[NormSpec]:
     """Yield the descriptions, eps aside, that fit the module."""
     width = math.prod(frame.shape)
     tensors = named_tensors(twin)
@@ -206,20 +206,20 @@ def _structures(twin: nn.Module, frame: Behaviour, rank: int) -> Iterator[Behavi
                     yield candidate
 
 
-def _few_tokens(frame: Behaviour, tensor: Tensor) -> Tensor:
+def _few_tokens(frame: NormSpec, tensor: Tensor) -> Tensor:
     """Pick a few dozen positions, as ``(positions, channels)``, which suits either layout."""
     tokens = (tensor.movedim(1, -1) if frame.axis == 1 else tensor).reshape(-1, *frame.shape)
     return tokens[:: max(1, len(tokens) // 24)]
 
 
-def _finishes_as(twin: nn.Module, candidate: Behaviour, z: Tensor, y: Tensor) -> bool:
+def _finishes_as(twin: nn.Module, candidate: NormSpec, z: Tensor, y: Tensor) -> bool:
     try:
         return _matches(y, candidate.finish(twin, z.clone()))
     except Exception:  # a child that is no activation
         return False
 
 
-def _statistics(twin: nn.Module, frame: Behaviour, vectors: list[str]) -> Iterator[Behaviour]:
+def _statistics(twin: nn.Module, frame: NormSpec, vectors: list[str]) -> Iterator[NormSpec]:
     width = frame.shape[0]
     plain: list[Statistic] = ["layer", "rms", "length"]
     yield from (replace(frame, statistic=statistic) for statistic in plain)
@@ -236,7 +236,7 @@ def _statistics(twin: nn.Module, frame: Behaviour, vectors: list[str]) -> Iterat
             yield replace(frame, statistic="batch", running=(mean, variance))
 
 
-def _find_eps(twin: nn.Module, found: Behaviour, rank: int) -> Behaviour | None:
+def _find_eps(twin: nn.Module, found: NormSpec, rank: int) -> NormSpec | None:
     """Try the module's own numbers first: a stored eps is not always the one that is used."""
     candidates: list[tuple[float, str | None]] = [
         (float(value), f"{prefix}.{name}".lstrip("."))
@@ -255,14 +255,14 @@ def _find_eps(twin: nn.Module, found: Behaviour, rank: int) -> Behaviour | None:
     return None
 
 
-def _agrees_without_bias(twin: nn.Module, guess: Behaviour, rank: int) -> bool:
+def _agrees_without_bias(twin: nn.Module, guess: NormSpec, rank: int) -> bool:
     """Beside a bias, a tiny output is lost to rounding, and with it the difference in eps."""
     bare = stand_in(twin, real=True)
     member(bare, guess.bias or "").zero_()
     return _agrees(bare, guess, rank, _LADDER[-1])
 
 
-def _measured_eps(twin: nn.Module, found: Behaviour, rank: int) -> list[float]:
+def _measured_eps(twin: nn.Module, found: NormSpec, rank: int) -> list[float]:
     """On tiny input the output is proportional to ``1 / sqrt(eps)``, or to ``1 / eps``."""
     bare, x = stand_in(twin, real=True), _hard_input(found, rank, _LADDER[-1])
     if found.bias:
@@ -275,7 +275,7 @@ def _measured_eps(twin: nn.Module, found: Behaviour, rank: int) -> list[float]:
     return [float(f"{value:.5g}") for value in (divisor**2, divisor)]
 
 
-def _same_gradient(twin: nn.Module, found: Behaviour, rank: int) -> bool:
+def _same_gradient(twin: nn.Module, found: NormSpec, rank: int) -> bool:
     """A detached statistic, or a backward of its own, leaves no mark on the output."""
     x = torch.randn(found.input_shape(rank), dtype=torch.float32).requires_grad_()
     dy = torch.randn_like(x)
@@ -287,7 +287,7 @@ def _same_gradient(twin: nn.Module, found: Behaviour, rank: int) -> bool:
     return bool((actual - wanted).norm() <= 1e-3 * wanted.norm() + 1e-4 * dy.norm())
 
 
-def _in_training(twin: nn.Module, found: Behaviour, rank: int) -> Behaviour | None:
+def _in_training(twin: nn.Module, found: NormSpec, rank: int) -> NormSpec | None:
     guesses = [found]
     if found.running:
         instance = replace(found, statistic="instance", groups=found.shape[0])
@@ -305,7 +305,7 @@ def _in_training(twin: nn.Module, found: Behaviour, rank: int) -> Behaviour | No
     return None
 
 
-def _ignores_scale(twin: nn.Module, frame: Behaviour, rank: int) -> bool:
+def _ignores_scale(twin: nn.Module, frame: NormSpec, rank: int) -> bool:
     """Whether the output follows the input's direction alone, and not value by value."""
     x = _hard_input(frame, rank, 10.0)
     base, tripled, bent = (attempt(twin, other) for other in (x, 3 * x, x * (1 + (x > 10))))

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from normkit._model.detect.spec import Behaviour, Layout, Rounding, Types
+from normkit._model.detect.spec import Layout, NormSpec, Rounding, Types
 from normkit._model.detect.standin import attempt, stand_in
 from normkit.functional.standard import CASTS
 from normkit.kernels import TYPE_CODES
 
 
-def measure(twin: nn.Module, found: Behaviour) -> Behaviour:
+def measure(twin: nn.Module, found: NormSpec) -> NormSpec:
     """Add ``rounding`` and ``layout``. A mix of types that fits neither cast order is left out."""
     # torch's GroupNorm keeps channels last only at the ranks that have that memory format.
     usual = 4 if found.statistic == "group" else 3
@@ -30,7 +30,7 @@ def measure(twin: nn.Module, found: Behaviour) -> Behaviour:
 
 
 def _closest(
-    typed: nn.Module, found: Behaviour, x: Tensor, y: Tensor, parameters: torch.dtype | None
+    typed: nn.Module, found: NormSpec, x: Tensor, y: Tensor, parameters: torch.dtype | None
 ) -> Rounding | None:
     z = found.standardize(typed, x)
     outputs = [found.finish(typed, z.clone()), found.finish(typed, z.to(x.dtype).double())]
@@ -42,7 +42,7 @@ def _closest(
     return Rounding(CASTS[best], y.dtype)
 
 
-def _layout(twin: nn.Module, found: Behaviour, x: Tensor) -> Layout:
+def _layout(twin: nn.Module, found: NormSpec, x: Tensor) -> Layout:
     """Callers may ``view`` the output, so a replacement must lay it out the same way."""
     if x.dim() < 3:
         return "contiguous"

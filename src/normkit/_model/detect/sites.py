@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normkit import catalog
 from normkit._model.detect.probing import Verdict, probe
-from normkit._model.detect.spec import Behaviour
+from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import fingerprint, named_tensors, own_class
 from normkit._model.detect.usage import Usage, Watch
 from normkit._model.inputs import Example
@@ -58,7 +58,7 @@ class Site:
     axis: int = -1
     reason: str = ""
     functional: bool = False
-    behaviour: Behaviour | None = field(default=None, repr=False)
+    behaviour: NormSpec | None = field(default=None, repr=False)
 
     def gain_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the tensors that hold them, as stored."""
@@ -267,7 +267,7 @@ def _may_normalize(child: nn.Module) -> bool:
     return bool(named_tensors(child)) or not plain
 
 
-def _doubt(module: nn.Module, behaviour: Behaviour, usage: Usage | None) -> str:
+def _doubt(module: nn.Module, behaviour: NormSpec, usage: Usage | None) -> str:
     """Say why real calls may not be the plain ones that were probed."""
     _, *extras = inspect.signature(own_class(module).forward).parameters.values()
     names = [p.name for p in extras[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

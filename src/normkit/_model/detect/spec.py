@@ -31,7 +31,7 @@ Types = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
 
 
 @dataclass(frozen=True)
-class Behaviour:
+class NormSpec:
     """A module's function. Tensors and children are given by their names within the module.
 
     Attributes:

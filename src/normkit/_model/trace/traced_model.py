@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from normkit._model.detect.sites import HAS_LAYERS, Site, find, within
 from normkit._model.inputs import Example
-from normkit._model.select import obstruction, untouchable
+from normkit._model.select import obstruction, skip_reason
 from normkit._model.trace.graph import Blocked, Graph, Node
 from normkit._model.trace.linears import Owners
 from normkit._model.trace.recording import record
@@ -21,7 +21,7 @@ from normkit._model.trace.variations import variations
 from normkit.nn.running import RunningNorm
 
 
-class Survey:
+class TracedModel:
     def __init__(self, model: nn.Module, example: Any, *, training: bool = False) -> None:
         given = Example.of(example)
         self.model, self.sites = model, find(model, given)
@@ -57,7 +57,7 @@ class Survey:
 
     def calls(self, site: Site) -> list[Node]:
         """Return a site's recorded calls, or say why they are no basis for a rewrite."""
-        if reason := untouchable(site):
+        if reason := skip_reason(site):
             raise Blocked(reason)
         nodes = self.graph.norms.get(site.name)
         if not nodes:

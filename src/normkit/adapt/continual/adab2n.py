@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from normkit._model.detect.sites import Site, find
 from normkit._model.select import Where, select
-from normkit._options import real, share, whole
+from normkit._options import check_float, check_fraction, check_int
 from normkit.adapt.choosing import sift
 from normkit.adapt.continual.tasks import TaskAware
-from normkit.adapt.forward_override import BatchNormTakeover, no_batch_norm
-from normkit.functional.statistics import widen
+from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
+from normkit.functional.statistics import upcast
 from normkit.nn.passes import require_a_graph
 from normkit.rewrite.changes import Changes, transaction
 
@@ -57,9 +57,9 @@ def adab2n(
         >>> model[0].running_mean.tolist()
         [4.0]
     """
-    num_tasks, kappa = whole("num_tasks", num_tasks), share("kappa", kappa)
-    momentum = share("momentum", real("momentum", momentum, above=0))
-    auxiliary_weight = real("auxiliary_weight", auxiliary_weight, at_least=0)
+    num_tasks, kappa = check_int("num_tasks", num_tasks), check_fraction("kappa", kappa)
+    momentum = check_fraction("momentum", check_float("momentum", momentum, above=0))
+    auxiliary_weight = check_float("auxiliary_weight", auxiliary_weight, at_least=0)
     sites, skipped = sift(select(model, find(model, example), where), _obstacle, "BatchNorm")
     with transaction(model) as (changes, journal):
         changes.skipped = skipped
@@ -78,7 +78,7 @@ def _obstacle(site: Site) -> str:
     return "its statistics are frozen" * site.behaviour.frozen
 
 
-class _Balance(BatchNormTakeover, TaskAware):
+class _Balance(BatchNormOverride, TaskAware):
     label = "adab2n"
 
     rate: Tensor
@@ -87,7 +87,7 @@ class _Balance(BatchNormTakeover, TaskAware):
         self, site: Site, num_tasks: int, kappa: float, momentum: float, auxiliary_weight: float
     ) -> None:
         super().__init__(site)
-        like = widen(self.stored()[0])
+        like = upcast(self.stored()[0])
         self.count_tasks(num_tasks, like.device)
         self.task_weight = nn.Parameter(like.new_zeros(num_tasks))
         self.register_buffer("rate", like.new_tensor(momentum**kappa))
@@ -99,7 +99,7 @@ class _Balance(BatchNormTakeover, TaskAware):
             return self.as_before(*args, **kwargs)
         self.require_several(x, axis)
         this, tasks = self.open(x)
-        samples = widen(x).movedim(axis, 1).reshape(len(x), x.size(axis), -1)
+        samples = upcast(x).movedim(axis, 1).reshape(len(x), x.size(axis), -1)
         variances, means = torch.var_mean(samples, 2, correction=0)
         weights = self._weights(tasks).to(means)[:, None]
         mean = (weights * means).sum(0)
@@ -119,7 +119,7 @@ class _Balance(BatchNormTakeover, TaskAware):
 
     def _weights(self, tasks: Tensor) -> Tensor:
         counts = tasks.bincount(minlength=self.num_tasks)
-        shares = (widen(self.task_weight).exp() + counts) * (counts > 0)
+        shares = (upcast(self.task_weight).exp() + counts) * (counts > 0)
         return shares[tasks] / (counts[tasks] * shares.sum())
 
     def _advance(self, statistics: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in
-from normkit._model.moments import Enough
+from normkit._model.moments import StopForward
 from normkit._model.select import Globs, Where, matching, select
 from normkit._model.trace.recording import projections_in_sight
-from normkit._options import flag, whole
+from normkit._options import check_bool, check_int
 from normkit.adapt.batches import batches, padding_of
 from normkit.adapt.choosing import sift
 from normkit.adapt.continual.tasks import TaskAware
@@ -21,7 +21,7 @@ from normkit.adapt.forward_override import unavailable
 from normkit.adapt.freeze import freeze_all_but
 from normkit.adapt.undoing import Adaptation
 from normkit.errors import InputError, OptionError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.quantization.blocks import in_call_order
 from normkit.rewrite.changes import Changes, transaction
 
@@ -92,12 +92,12 @@ class _Keys:
 
         def leaving(name: str, output: Any) -> None:
             outputs.extend(tensors_in(output))
-            raise Enough
+            raise StopForward
 
         hook = around_forward([("", self._source)], lambda *_: None, leaving)
         try:
             self._tell(pretrained=True)
-            with hook, projections_in_sight(), contextlib.suppress(Enough):
+            with hook, projections_in_sight(), contextlib.suppress(StopForward):
                 example.run_or_explain(model)
         finally:
             self._tell(pretrained=False)
@@ -105,7 +105,7 @@ class _Keys:
             raise InputError(
                 "The module named by features= gave no batch of features. Name another."
             )
-        x = widen(outputs[0])
+        x = upcast(outputs[0])
         x = x.movedim(self._axis or (1 if x.dim() > 3 else -1), -1)
         x, real = x.reshape(len(x), -1, x.size(-1)), padding_of(example)
         if real is None or real.shape != x.shape[:2]:
@@ -202,8 +202,8 @@ def per_task_norms(
         ...     model(x).shape
         torch.Size([2, 8])
     """
-    num_tasks, keys = whole("num_tasks", num_tasks), flag("keys", keys)
-    if not keys and (flag("scaled_keys", scaled_keys) or features is not None):
+    num_tasks, keys = check_int("num_tasks", num_tasks), check_bool("keys", keys)
+    if not keys and (check_bool("scaled_keys", scaled_keys) or features is not None):
         raise OptionError("scaled_keys and features are options of the keys, so set keys=True.")
     first = batches(model, example)[0]
     chosen = select(model, find(model, first), where)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.adapt.forward_override import Takeover
+from normkit.adapt.forward_override import ForwardOverride
 from normkit.errors import InputError, OptionError
 from normkit.functional.tokens import Tokens
 from normkit.nn.passes import Pass, Passes, is_repeat
@@ -28,7 +28,7 @@ class _Moment:
         return _Moment, ()
 
 
-class TaskAware(Takeover):
+class TaskAware(ForwardOverride):
     """A takeover that knows of tasks.
 
     Attributes:

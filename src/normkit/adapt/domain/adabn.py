@@ -10,10 +10,10 @@ from normkit import catalog
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
 from normkit._model.inputs import Example
-from normkit._model.moments import Gauge, measure
+from normkit._model.moments import Observer, measure
 from normkit._model.select import Where, obstruction, select
 from normkit._model.undo import Journal
-from normkit._options import flag, share
+from normkit._options import check_bool, check_fraction
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.forward_override import unavailable
@@ -60,7 +60,10 @@ def adabn(
         >>> model[0].running_mean.item(), model[0].running_var.item()
         (3.0, 4.0)
     """
-    source_weight, exact = share("source_weight", source_weight), flag("exact", exact)
+    source_weight, exact = (
+        check_fraction("source_weight", source_weight),
+        check_bool("exact", exact),
+    )
     if data is None:
         raise OptionError(
             "adabn needs data. To normalize each test batch by its own statistics, call "
@@ -119,7 +122,7 @@ def without_statistics(site: Site) -> str:
     return reason or "it keeps no statistics of its input's batches" * (not list(holders_in(site)))
 
 
-class _Estimate(Gauge):
+class _Estimate(Observer):
     def __init__(self, holder: Holder, source_weight: float) -> None:
         super().__init__(holder.entry, holder.axis, on_output=False)
         self._holder, self._source_weight = holder, source_weight

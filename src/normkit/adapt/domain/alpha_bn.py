@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from normkit._model.detect.sites import Site, find
 from normkit._model.select import Where, select
-from normkit._options import share
+from normkit._options import check_fraction
 from normkit.adapt.choosing import sift
-from normkit.adapt.forward_override import BatchNormTakeover, no_batch_norm
+from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.rewrite.changes import Changes, transaction
 
 _MIXES = ("std", "var")
@@ -48,7 +48,7 @@ def alpha_bn(
         >>> model(torch.tensor([[1.0], [7.0]])).round(decimals=1).tolist()
         [[-0.5], [2.5]]
     """
-    source_weight = share("source_weight", source_weight)
+    source_weight = check_fraction("source_weight", source_weight)
     if mix not in _MIXES:
         raise unknown("mix", mix, _MIXES)
     sites, skipped = sift(select(model, find(model, example), where), no_batch_norm, "BatchNorm")
@@ -61,7 +61,7 @@ def alpha_bn(
     return changes
 
 
-class _Mixture(BatchNormTakeover):
+class _Mixture(BatchNormOverride):
     label = "alpha_bn"
 
     source_weight: Tensor
@@ -69,7 +69,7 @@ class _Mixture(BatchNormTakeover):
 
     def __init__(self, site: Site, source_weight: float, mix: str) -> None:
         super().__init__(site)
-        like = widen(self.stored()[0])
+        like = upcast(self.stored()[0])
         self.register_buffer("source_weight", like.new_tensor(source_weight))
         self.register_buffer("mixes_variances", torch.tensor(mix == "var", device=like.device))
 
@@ -107,4 +107,4 @@ def log_probabilities(owner: str, logits: Tensor, axis: int) -> Tensor:
             f"{owner} needs two or more classes on axis {axis}, but got shape "
             f"{tuple(logits.shape)}. Name the classes' axis, or put a 0 beside a single logit."
         )
-    return widen(logits).log_softmax(axis)
+    return upcast(logits).log_softmax(axis)

@@ -10,7 +10,7 @@ from normkit._model.detect.sites import find
 from normkit._model.detect.spec import member
 from normkit._model.select import Where, select
 from normkit._model.undo import Journal
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, holders_in, recalibrate, without_statistics
@@ -70,7 +70,7 @@ class Domains(Adaptation):
                     self._model,
                     self._sites,
                     examples,
-                    exact=flag("exact", exact),
+                    exact=check_bool("exact", exact),
                     progress=progress,
                 )
             self._sets[name] = self._copy()

@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
 from normkit._model.select import Globs, Where, select
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import recalibrate
 from normkit.adapt.domain.alpha_bn import log_probabilities
-from normkit.adapt.forward_override import BatchNormTakeover, no_batch_norm
+from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.adapt.freeze import freeze_all_but
 from normkit.adapt.undoing import Adaptation, keep_values
 from normkit.errors import OptionError, RewriteError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Training
 from normkit.rewrite.changes import Changes, transaction
 
 
-class _Decay(BatchNormTakeover):
+class _Decay(BatchNormOverride):
     label = "source_free_bn"
 
     steps_taken: Tensor
@@ -65,7 +65,7 @@ class _Decay(BatchNormTakeover):
         return ((1 + closeness / closeness.mean()) * drift).sum()
 
     def _drift(self) -> Tensor:
-        drift = torch.zeros_like(widen(self.stored()[0]))
+        drift = torch.zeros_like(upcast(self.stored()[0]))
         for index, name in enumerate(self._learned):
             moved = member(self.norm, name) - self.get_buffer(f"source_{index}")
             drift = drift + moved.abs().view(-1)
@@ -114,7 +114,7 @@ class SourceFree(Adaptation):
                 self._model,
                 list(self._parts),
                 examples,
-                exact=flag("exact", exact),
+                exact=check_bool("exact", exact),
                 progress=progress,
             )
         self.changes._journal.on_undo(journal.undo)  # one undo takes back both
@@ -163,8 +163,11 @@ def source_free_bn(
         ...         optimizer.zero_grad()
         >>> adaptation.finish(x)
     """
-    steps, time_constant = whole("steps", steps), real("time_constant", time_constant, above=0)
-    entropy_weight = real("entropy_weight", entropy_weight, at_least=0)
+    steps, time_constant = (
+        check_int("steps", steps),
+        check_float("time_constant", time_constant, above=0),
+    )
+    entropy_weight = check_float("entropy_weight", entropy_weight, at_least=0)
     sites, skipped = sift(select(model, find(model, example), where), no_batch_norm, "BatchNorm")
     parts: list[_Decay] = []
     with transaction(model) as (changes, journal):

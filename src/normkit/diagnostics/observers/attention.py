@@ -20,7 +20,7 @@ _QUERIES_A_BATCH, _FEWEST_A_SEQUENCE = 128, 8
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
-class AttentionGauge:
+class AttentionObserver:
     """``H = -Σ p log p`` over the keys, in nats, as a mean over real queries for each head."""
 
     def __init__(self, spot: Spot, block: int | None) -> None:

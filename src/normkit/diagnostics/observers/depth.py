@@ -16,7 +16,7 @@ from normkit.diagnostics.structure.anatomy import Stage, Sum
 from normkit.diagnostics.taps import After, Call, terms
 
 
-class BranchGauge:
+class BranchObserver:
     """A branch beside the skip that it is added to."""
 
     def __init__(self, total: Sum) -> None:
@@ -60,7 +60,7 @@ class BranchGauge:
 NO_BRANCH = dict.fromkeys(("branch_ratio", "branch_variance", "branch_peak"))
 
 
-class BlockGauge:
+class BlockObserver:
     """A block's effect on the direction of each token, from "The Curse of Depth" (2502.05795).
 
     With ``c`` the cosine between a token as it enters and as it leaves, the influence is ``1 - c``
@@ -69,7 +69,7 @@ class BlockGauge:
     """
 
     def __init__(self, stage: Stage, outliers: list[Outliers]) -> None:
-        self.stage, self.branches = stage, [BranchGauge(total) for total in stage.sums]
+        self.stage, self.branches = stage, [BranchObserver(total) for total in stage.sums]
         # The stream after each sum, where no norm reads it.
         self.streams, self.outliers = [Signal() for _ in stage.sums], outliers
         self._influence, self._distance = Mean(), Mean()

@@ -27,7 +27,7 @@ from normkit.diagnostics.taps import After, Call
 _DEAD = 1e-3  # of the root mean square of a norm's gains
 
 
-class NormGauge:
+class NormObserver:
     def __init__(self, call: NormCall, outliers: Outliers | None, *, training: bool) -> None:
         self.call, self.site, self.outliers = call, call.site, outliers
         self.input, self.curve = Signal(), curve.Curve()

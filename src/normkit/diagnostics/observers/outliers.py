@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.diagnostics.statistics.signal import Mean, Row
 from normkit.diagnostics.statistics.sums import Array
 from normkit.diagnostics.statistics.tokens import Tokens
@@ -30,7 +30,7 @@ class Thresholds:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            real(name, value, at_least=0)
+            check_float(name, value, at_least=0)
 
 
 class Outliers:

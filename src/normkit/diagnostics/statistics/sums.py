@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from normkit.functional.backend import current_backend, takes_kernel
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 
 Array: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
@@ -21,7 +21,7 @@ def to_array(tensor: Tensor) -> Array:
 
 def to_vector(weights: Tensor) -> Array:
     whole = getattr(weights, "full_tensor", weights.detach)()  # a DTensor holds only its shard
-    return to_array(widen(whole).flatten())
+    return to_array(upcast(whole).flatten())
 
 
 class ByChannel(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from normkit._model.inputs import undisturbed
-from normkit._model.trace.traced_model import Survey
+from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.diagnostics.statistics.signal import Row
 from normkit.rewrite import centring
@@ -13,7 +13,7 @@ from normkit.rewrite.fold import fold_sites
 from normkit.rewrite.to_rmsnorm import not_layer_norm
 
 
-def possible_rewrites(survey: Survey) -> dict[str, Row]:
+def possible_rewrites(survey: TracedModel) -> dict[str, Row]:
     """Plan both rewrites for the model in eval mode, and carry out neither."""
     folds = Changes()
     with undisturbed(survey.model):

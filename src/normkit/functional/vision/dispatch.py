@@ -17,7 +17,7 @@ from normkit.functional.dispatch import (
     layouts,
     needs_gradient,
 )
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.kernels import Kernel, MapKernel
 
 # With fewer, most of a vector idles, and a plane's coefficients outweigh the plane.
@@ -77,7 +77,7 @@ def _launcher(kernel: MapKernel | Kernel) -> ModuleType:
 
 
 def reference(formula: Formula, dtype: torch.dtype, *inputs: Tensor | None) -> Tensor:
-    return formula(*[None if tensor is None else widen(tensor) for tensor in inputs]).to(dtype)
+    return formula(*[None if tensor is None else upcast(tensor) for tensor in inputs]).to(dtype)
 
 
 class _Fused(torch.autograd.Function):

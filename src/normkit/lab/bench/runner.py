@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.lab.bench.planning import Names, listed, plan
 from normkit.lab.bench.results import RIVALS, Benchmark, Setup, Timing
 from normkit.lab.bench.turns import take_turns
@@ -43,7 +43,7 @@ def bench(
         ['eager', 'normkit']
     """
     setups, names = plan(layers, shapes, dtypes, passes), listed("rival", rivals, RIVALS)
-    whole("rounds", rounds, at_least=2)
+    check_int("rounds", rounds, at_least=2)
     place = usable_device(device)
     wait = functools.partial(torch.get_device_module(place).synchronize, place)
     notices: dict[str, None] = {}

@@ -9,7 +9,7 @@ from normkit.lab.data.batches import Data
 from normkit.lab.data.corpus import Corpus
 from normkit.lab.data.images import Images
 from normkit.lab.data.tokenizing import HubTokenizer, Tokenizer
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.distributed.relay import Relay
 from normkit.lab.models.architecture import Architecture
 
@@ -17,7 +17,7 @@ from normkit.lab.models.architecture import Architecture
 class Inputs:
     """The leader loads the small ones at once. The data waits until all else has been checked."""
 
-    def __init__(self, paths: list[Path], settings: Settings, team: Team) -> None:
+    def __init__(self, paths: list[Path], settings: Settings, team: DistributedContext) -> None:
         self._paths, self._settings, self._team = paths, settings, team
         self._tokenizer = Tokenizer()
         self.vocabulary = team.led(self._load_tokenizer)

@@ -21,7 +21,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     """By default, this process alone. Every process must make the same calls in the same order.
 
     Attributes:

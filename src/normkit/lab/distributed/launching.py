@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from normkit.errors import NormkitError, OptionError
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.train.machine import usable_device
 
 # The leader may tokenize for hours. A process that dies closes its sockets, which ends the wait.
@@ -23,19 +23,19 @@ _attempt = 1  # how often torchrun has started this job, as far as its store tel
 
 
 @contextlib.contextmanager
-def joined(device: str) -> Iterator[Team]:
+def joined(device: str) -> Iterator[DistributedContext]:
     """Join the processes of ``torch.distributed``, or else any that torchrun has started."""
     is_running = distributed.is_available() and distributed.is_initialized()
     size = distributed.get_world_size() if is_running else _launched_size()
     if size == 1:
-        yield Team(is_restart=_is_restart())
+        yield DistributedContext(is_restart=_is_restart())
         return
     backend = _take_device(device)
     if not is_running:
         _start(backend)
     channel = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     try:
-        yield Team(distributed.get_rank(), size, channel, _is_restart())
+        yield DistributedContext(distributed.get_rank(), size, channel, _is_restart())
     except BaseException:
         atexit.unregister(_leave)  # nccl would wait for processes that may be waiting for this one
         raise

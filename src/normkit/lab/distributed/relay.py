@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from normkit.lab.data.batches import Batch, Data
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 
 
 class Relay:
@@ -14,7 +14,7 @@ class Relay:
 
     _data: Data
 
-    def __init__(self, load: Callable[[], Data], team: Team) -> None:
+    def __init__(self, load: Callable[[], Data], team: DistributedContext) -> None:
         def read() -> tuple[int, dict[str, Any]]:
             self._data = load()
             return self._data.outputs, self._data.describe()

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from normkit._files import write_atomically
-from normkit._options import share
+from normkit._options import check_fraction
 from normkit.errors import OptionError
 from normkit.lab.evonorm_search.breeding import Candidate
 from normkit.lab.evonorm_search.settings import SearchSettings
@@ -128,7 +128,7 @@ class Search:
 
 def _candidate(entry: dict[str, Any], settings: SearchSettings) -> Candidate:
     graph = Graph(tuple(Node(operation, tuple(inputs)) for operation, *inputs in entry["nodes"]))
-    fitness = tuple(share("an accuracy", accuracy) for accuracy in entry["fitness"])
+    fitness = tuple(check_fraction("an accuracy", accuracy) for accuracy in entry["fitness"])
     if not entry["rejected"] and len(fitness) != len(settings.anchors):
         raise OptionError(f"{graph} lacks an accuracy for each anchor")
     return Candidate(graph, entry["parent"], fitness, str(entry["rejected"]))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from normkit._options import flag, real, share, whole
+from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.errors import OptionError, unknown
 from normkit.lab.evonorm_search.anchors import ANCHORS
 from normkit.nn.graph import MAX_NODES
@@ -77,12 +77,16 @@ def _clean(field: dataclasses.Field[Any], value: Any) -> Any:
     if name == "anchors":
         return _anchors(value)
     if name == "min_accuracy" or name in _SHARES:
-        return None if value is None and name == "min_accuracy" else share(name, value)
+        return None if value is None and name == "min_accuracy" else check_fraction(name, value)
     if field.type is int:
-        return whole(name, value, at_least=int(name not in _MAY_BE_ZERO))
+        return check_int(name, value, at_least=int(name not in _MAY_BE_ZERO))
     if field.type is float:
-        return real(name, value, at_least=0) if name in _MAY_BE_ZERO else real(name, value, above=0)
-    return flag(name, value) if field.type is bool else str(value)
+        return (
+            check_float(name, value, at_least=0)
+            if name in _MAY_BE_ZERO
+            else check_float(name, value, above=0)
+        )
+    return check_bool(name, value) if field.type is bool else str(value)
 
 
 def _anchors(value: Any) -> tuple[str, ...]:

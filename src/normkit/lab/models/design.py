@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from normkit import catalog
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.attention import MultiHeadAttention, SphericalAttention, multihead
 from normkit.errors import OptionError
 from normkit.lab.distributed.whole_batch import marked
@@ -69,12 +69,12 @@ class Design:
         heads: int,
         context: int,
     ) -> None:
-        if whole("width", width) % (2 * whole("heads", heads)) and not self.for_images:
+        if check_int("width", width) % (2 * check_int("heads", heads)) and not self.for_images:
             raise OptionError(
                 f"A width of {width} does not give {heads} heads of one even size, which rotary "
                 f"positions need. Choose a width that is a multiple of {2 * heads}."
             )
-        self.width, self.heads, self.context = width, heads, whole("context", context)
+        self.width, self.heads, self.context = width, heads, check_int("context", context)
         self.plan = None
         if takes_a_norm(placement):
             self.plan = NormPlan(norm or "layernorm", width, heads, self.for_images)

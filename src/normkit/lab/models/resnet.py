@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import catalog, weights
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import OptionError, unknown
 from normkit.lab.distributed.whole_batch import marked
 from normkit.lab.models.seeding import choose_seed, seeded
@@ -198,8 +198,8 @@ class ResNet(nn.Module):
         super().__init__()
         if not takes_a_norm(placement) and norm is not None:
             raise OptionError(f"{placement} has no norm, but got {norm!r}. Leave norm out.")
-        plan = MapNormPlan(norm or "batchnorm", whole("width", width))
-        stages = min(whole("blocks", blocks), _STAGES)
+        plan = MapNormPlan(norm or "batchnorm", check_int("width", width))
+        stages = min(check_int("blocks", blocks), _STAGES)
         widths = [width, *(width << (number * stages // blocks) for number in range(blocks))]
         shapes = [_Shape(a, b, stride=b // a) for a, b in itertools.pairwise(widths)]
         self.seed = choose_seed(seed)
@@ -210,7 +210,7 @@ class ResNet(nn.Module):
             self.first: nn.Module = nn.Identity()
             self.blocks = nn.Sequential(*(make(f"block {n}", next, built) for n in range(blocks)))
             self.last: nn.Module = nn.Identity()
-            self.head = make("head", head, widths[-1], whole("num_classes", num_classes))
+            self.head = make("head", head, widths[-1], check_int("num_classes", num_classes))
             match placement:
                 case "pre":
                     self.last = plan.activated(widths[-1])

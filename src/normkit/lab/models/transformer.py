@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.attention import rotary_tables
 from normkit.errors import OptionError
 from normkit.lab.models.design import Design, design
@@ -115,7 +115,7 @@ class GPT(_Transformer):
         parts = design(
             norm, placement, attention, blocks=blocks, width=width, heads=heads, context=context
         )
-        super().__init__(parts, whole("vocabulary", vocabulary), vocabulary, seed)
+        super().__init__(parts, check_int("vocabulary", vocabulary), vocabulary, seed)
         self.head_dim = width // heads
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class ViT(_Transformer):
         image_size: int = 32,
         seed: int | None = None,
     ) -> None:
-        if whole("image_size", image_size) % PATCHES:
+        if check_int("image_size", image_size) % PATCHES:
             raise OptionError(
                 f"A ViT cuts each side into {PATCHES} patches, so image_size must be a multiple "
                 f"of {PATCHES}, but got {image_size}."
@@ -162,7 +162,7 @@ class ViT(_Transformer):
         shape = {"blocks": blocks, "width": width, "heads": heads, "context": PATCHES**2}
         parts = design(norm, placement, attention, for_images=True, **shape)
         self.patch = image_size // PATCHES
-        super().__init__(parts, 3 * self.patch**2, whole("num_classes", num_classes), seed)
+        super().__init__(parts, 3 * self.patch**2, check_int("num_classes", num_classes), seed)
 
     def forward(self, images: Tensor) -> Tensor:
         patches = nn.functional.pixel_unshuffle(images, self.patch).flatten(-2).mT

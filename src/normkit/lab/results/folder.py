@@ -13,7 +13,7 @@ import filelock
 from normkit.errors import FileError
 from normkit.lab.config import Settings
 from normkit.lab.data.token_file import IDS_FILE, RECORD_FILE
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.comparison import REPORT_FILE, RESULTS_FILE, Comparison
 from normkit.lab.results.stored import differences
 from normkit.lab.train.checkpoint import CHECKPOINT_FILE, PARTIAL_FILE
@@ -60,7 +60,7 @@ class OutputFolder:
         scratch: The folder for what only an unfinished comparison needs.
     """
 
-    def __init__(self, path: Path, team: Team) -> None:
+    def __init__(self, path: Path, team: DistributedContext) -> None:
         self._path, self._team = path, team
         self.scratch = path / _SCRATCH_FOLDER
 

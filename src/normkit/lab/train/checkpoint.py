@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from normkit._formats import check_version
 from normkit.errors import FileError
 from normkit.functional.ranks import gathered
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.run import Entry
 from normkit.lab.train.history import History, Score
 from normkit.optim import shards
@@ -43,7 +43,12 @@ class Checkpoints:
     """Saves a run now and then in ``folder``, and finds it there again. All processes take part."""
 
     def __init__(
-        self, folder: Path, seconds: float, device: str, team: Team, say: Callable[[str], None]
+        self,
+        folder: Path,
+        seconds: float,
+        device: str,
+        team: DistributedContext,
+        say: Callable[[str], None],
     ) -> None:
         self._file, self._seconds = folder / CHECKPOINT_FILE, seconds
         self._device, self._team, self._say = torch.device(device), team, say

@@ -21,13 +21,13 @@ from normkit.lab.variants import Variant
 _FADED = 1e-5  # the share of the gradient's norm that arrives at the embeddings
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     needs: Needs
     signature: list[float | None]  # size, loss and gradient norm: these tell two methods apart
     notices: list[str]
 
 
-def rehearse(trainer: Trainer, variant: str) -> Rehearsal:
+def dry_run(trainer: Trainer, variant: str) -> DryRun:
     """Take one step from the start of seed 0. Refuse a variant that cannot be compared."""
     try:
         return _rehearse(trainer, variant)
@@ -53,7 +53,7 @@ def _obstacle_to_shards(error: Exception) -> str:
     return ""
 
 
-def _rehearse(trainer: Trainer, variant: str) -> Rehearsal:
+def _rehearse(trainer: Trainer, variant: str) -> DryRun:
     team, settings, notices = trainer.team, trainer.settings, []
     model = trainer.build(variant, seed=0)
     batch = trainer.share(next(trainer.data.training_batches(settings.batch_size, seed=0)))
@@ -93,7 +93,7 @@ def _rehearse(trainer: Trainer, variant: str) -> Rehearsal:
         trainer.loss(model.eval(), next(scored).to(settings.device))
     has_unused = team.any(any(p.requires_grad and p.grad is None for p in model.parameters()))
     needs = Needs(int(activation_bytes), has_unused)
-    return Rehearsal(needs, storable(size, loss, gradient_norm), notices)
+    return DryRun(needs, storable(size, loss, gradient_norm), notices)
 
 
 def _gradients(module: nn.Module) -> list[Tensor]:

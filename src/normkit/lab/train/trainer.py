@@ -17,7 +17,7 @@ from normkit.functional.ranks import gathered
 from normkit.lab.config import Settings
 from normkit.lab.data.batches import Batch, Data
 from normkit.lab.distributed import parallel
-from normkit.lab.distributed.context import Team
+from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.distributed.whole_batch import mixing_layers
 from normkit.lab.models import building
 from normkit.lab.models.architecture import Architecture
@@ -66,7 +66,7 @@ class Trainer:
     data: Data
     choices: Mapping[str, Choice]
     architecture: Architecture | None = None
-    team: Team = field(default_factory=Team)
+    team: DistributedContext = field(default_factory=DistributedContext)
 
     @property
     def blown_up(self) -> float:

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.batch import masked_batch_norm
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn import masks
 from normkit.nn.base import Device, DType, keep_channels_last
 from normkit.nn.batch import MaskedBatchNorm
@@ -71,7 +71,7 @@ class AttentiveBatchNorm(MaskedBatchNorm):
         )
         if scheme not in _SCHEMES:
             raise unknown("scheme", scheme, _SCHEMES)
-        self.scheme, self.hidden_dim = scheme, whole("hidden_dim", hidden_dim)
+        self.scheme, self.hidden_dim = scheme, check_int("hidden_dim", hidden_dim)
         projections = 1 if scheme == "pooled" else 3
         self.project = nn.Linear(dim, projections * hidden_dim, device=device, dtype=dtype)
         self.to_scale = _ZeroLinear(hidden_dim, dim, bias=False, device=device, dtype=dtype)
@@ -87,13 +87,13 @@ class AttentiveBatchNorm(MaskedBatchNorm):
                 f"{tuple(x.shape)}. For one utterance, pass x[None]."
             )
         mask = masks.exact_rows("AttentiveBatchNorm", mask, x.shape[:-1])
-        frames = widen(x).flatten(1, -2)
+        frames = upcast(x).flatten(1, -2)
         rows = frames.flatten(0, 1)
         this = self._open(rows, mask, x.shape[:-1])
         h = self._standardize(this.tokens.select(rows, 0.0), this, x.shape).view(frames.shape)
         real = None if this.tokens.mask is None else this.tokens.mask.view(frames.shape[:2])
         context = self._context(h.to(self.weight.dtype), real)
-        y = (widen(self.weight) + self.to_scale(context)) * h + self.bias + self.to_shift(context)
+        y = (upcast(self.weight) + self.to_scale(context)) * h + self.bias + self.to_shift(context)
         y = this.tokens.select(y.flatten(0, 1), rows)
         return keep_channels_last(y.to(x.dtype).contiguous().view(x.shape), x)
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
 from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision import statistics
 from normkit.nn.base import Device, DType
 from normkit.nn.conditional.checks import check_condition
@@ -61,9 +61,9 @@ class GDWCT(ChannelsFirst):
     ) -> None:
         super().__init__(dim)
         self.num_groups = check_groups(self.dim, num_groups)
-        self.hidden_dim = whole("hidden_dim", hidden_dim)
-        self.whitening_weight = real("whitening_weight", whitening_weight, at_least=0)
-        self.coloring_weight = real("coloring_weight", coloring_weight, at_least=0)
+        self.hidden_dim = check_int("hidden_dim", hidden_dim)
+        self.whitening_weight = check_float("whitening_weight", whitening_weight, at_least=0)
+        self.coloring_weight = check_float("coloring_weight", coloring_weight, at_least=0)
         self._learn(device, dtype, alpha=(1, 0.6))
         size = self.dim // self.num_groups
         self.color_mlp = LeakyMLP([size, *[hidden_dim] * 4, size * size], device, dtype)
@@ -74,7 +74,7 @@ class GDWCT(ChannelsFirst):
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
         self.check(x, "nhw")
         check_condition(self, "style", style, x, x.shape[:2], "Give each sample one style vector")
-        wide, groups = widen(x), (self.num_groups, self.dim // self.num_groups)
+        wide, groups = upcast(x), (self.num_groups, self.dim // self.num_groups)
         style = style.to(wide.dtype)
         centred = statistics.centre(wide, "nhw")[0][..., None].flatten(2).unflatten(1, groups)
         with without_autocast(x):

@@ -6,12 +6,12 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real, share, whole
+from normkit._options import check_float, check_fraction, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.precision import without_autocast
 from normkit.functional.rescaling import scale_norm
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType, StatefulNorm
 from normkit.report.terminal import Progress
 
@@ -62,13 +62,13 @@ class EBV(StatefulNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.num_classes = num_classes = whole("num_classes", num_classes, at_least=2)
-        self.temperature = real("temperature", temperature, above=0)
-        self.max_cosine, self.steps = max_cosine, whole("steps", steps, at_least=0)
+        self.num_classes = num_classes = check_int("num_classes", num_classes, at_least=2)
+        self.temperature = check_float("temperature", temperature, above=0)
+        self.max_cosine, self.steps = max_cosine, check_int("steps", steps, at_least=0)
         if self.dim == 1:
             raise OptionError("With dim=1 all of EBV's classes lie on one line. Use 2 or more.")
         least = math.sqrt(max(num_classes - dim, 0) / (dim * (num_classes - 1)))  # Welch's bound
-        if max_cosine is not None and share("max_cosine", max_cosine) < least:
+        if max_cosine is not None and check_fraction("max_cosine", max_cosine) < least:
             raise OptionError(
                 f"No {num_classes} vectors in {dim} dimensions have all cosines within "
                 f"{max_cosine}: the largest is at least {least:.4f}. Raise max_cosine or dim."
@@ -96,7 +96,7 @@ class EBV(StatefulNorm):
         return _repulsion(self.basis, 1)[0]
 
     def normalize(self, x: Tensor) -> Tensor:
-        unit = scale_norm(widen(x), 1 / self.temperature, eps=1e-12)
+        unit = scale_norm(upcast(x), 1 / self.temperature, eps=1e-12)
         return (unit @ self.basis.to(unit.dtype).T).to(x.dtype)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import real
+from normkit._options import check_float
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.dispatch import evaluate
@@ -45,8 +45,8 @@ class FeatureNorm(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.scale = self.dim**0.5 if scale is None else real("scale", scale, above=0)
-        self.eps = real("eps", eps, at_least=0)
+        self.scale = self.dim**0.5 if scale is None else check_float("scale", scale, above=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.scale_norm(x, self.scale, eps=self.eps)
@@ -86,7 +86,10 @@ class GatingLogitNorm(TokenNorm):
             raise OptionError(
                 "GatingLogitNorm needs two experts or more for a deviation, not dim=1."
             )
-        self.scale, self.eps = real("scale", scale, above=0), real("eps", eps, at_least=0)
+        self.scale, self.eps = (
+            check_float("scale", scale, above=0),
+            check_float("eps", eps, at_least=0),
+        )
 
     def normalize(self, x: Tensor) -> Tensor:
         return evaluate(self._formula, x)

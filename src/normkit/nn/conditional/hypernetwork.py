@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType, Norm
 from normkit.nn.conditional.checks import refuse_where
 from normkit.nn.conditional.mlp import LeakyMLP
@@ -55,7 +55,7 @@ class MIP(Norm):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.dim = whole("dim", dim)
+        self.dim = check_int("dim", dim)
         if not isinstance(shapes, Mapping) or not shapes:
             raise OptionError(
                 f"shapes must map one or more names to shapes, but got {shapes!r}. Pass "
@@ -90,7 +90,7 @@ class MIP(Norm):
         refuse_where(
             (z < 0) | (z > 1), "MIP takes settings from 0 to 1. Rescale each to that range."
         )
-        angles = widen(z) * (math.pi / 2)
+        angles = upcast(z) * (math.pi / 2)
         return torch.cat([angles.cos(), angles.sin()], -1).to(z.dtype)
 
     @accepts_shards
@@ -101,7 +101,7 @@ class MIP(Norm):
                 f"MIP was built for {self.dim} settings in the last axis, but got shape "
                 f"{tuple(z.shape)}. Build it with dim={z.size(-1)}, or add an axis: z[..., None]."
             )
-        return self._split(self.mlp(self.encode(widen(z))))
+        return self._split(self.mlp(self.encode(upcast(z))))
 
     def _split(self, flat: Tensor) -> dict[str, Tensor]:
         parts = zip(self.shapes.items(), flat.split(self._counts, -1), strict=True)
@@ -111,4 +111,4 @@ class MIP(Norm):
 def _sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
     if not isinstance(sizes, Sequence):
         raise OptionError(f"{name} must be a sequence of sizes, but got {type(sizes).__name__}.")
-    return tuple(whole(f"A size in {name}", size) for size in sizes)
+    return tuple(check_int(f"A size in {name}", size) for size in sizes)

@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Device, DType, Norm, keep_channels_last
 from normkit.nn.conditional.checks import check_condition
 from normkit.nn.sharding import accepts_shards
@@ -46,8 +46,8 @@ class MsgNorm(Norm):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.dim, self.p = whole("dim", dim), real("p", p, at_least=1)
-        self.learn_scale = flag("learn_scale", learn_scale)
+        self.dim, self.p = check_int("dim", dim), check_float("p", p, at_least=1)
+        self.learn_scale = check_bool("learn_scale", learn_scale)
         self._learn(device, dtype, scale=(1, 1))
         self.scale.requires_grad_(self.learn_scale)
 
@@ -61,6 +61,6 @@ class MsgNorm(Norm):
             )
         fix = "Aggregate the messages first, so that each node has one"
         check_condition(self, "node", node, message, message.shape, fix)
-        direction = nn.functional.normalize(widen(message), self.p, dim=-1)
-        y = direction * (self.scale * vector_norm(widen(node), self.p, dim=-1, keepdim=True))
+        direction = nn.functional.normalize(upcast(message), self.p, dim=-1)
+        y = direction * (self.scale * vector_norm(upcast(node), self.p, dim=-1, keepdim=True))
         return keep_channels_last(y.to(message.dtype).contiguous(), message)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.catalog import Recipe, register
 from normkit.functional.dispatch import evaluate
 from normkit.nn.base import Device, DType, TokenNorm
@@ -41,7 +41,7 @@ class PolyNorm(TokenNorm):
         self, dim: int, *, eps: float = 1e-6, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__(dim)
-        self.eps = real("eps", eps, at_least=0)
+        self.eps = check_float("eps", eps, at_least=0)
         self._learn(device, dtype, coefficients=(3, 1 / 3), bias=(1, 0))
 
     def normalize(self, x: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from normkit._options import share, whole
+from normkit._options import check_fraction, check_int
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision.statistics import standardize
 from normkit.nn.base import Device, DType
 from normkit.nn.conditional.checks import check_condition
@@ -38,9 +38,9 @@ class _Modulated(ChannelsFirst):
         super().__init__(dim, eps)
         if norm not in _NORMS:
             raise unknown("norm", norm, _NORMS)
-        self.cond_dim, self.kernel_size = whole("cond_dim", cond_dim), kernel_size
+        self.cond_dim, self.kernel_size = check_int("cond_dim", cond_dim), kernel_size
         self.norm, self.spatial_dims = norm, spatial_dims
-        self.momentum = share("momentum", momentum)
+        self.momentum = check_fraction("momentum", momentum)
         if norm == "batch":
             self._track_batches(momentum, device, dtype)
 
@@ -67,11 +67,11 @@ class _Modulated(ChannelsFirst):
             return x.clone()
         h = self._features(x, cond.to(self.to_shift.bias.dtype))
         if self.norm == "batch":
-            z = self.batch_norm(widen(x)).z
+            z = self.batch_norm(upcast(x)).z
         else:
             self.check(x, "hw")
-            z = standardize(widen(x), "hw", self.eps)
-        return like(z * (1 + widen(self.to_scale(h))) + self.to_shift(h), x)
+            z = standardize(upcast(x), "hw", self.eps)
+        return like(z * (1 + upcast(self.to_scale(h))) + self.to_shift(h), x)
 
 
 @register(
@@ -168,7 +168,7 @@ class SPADE(_Modulated):
         super().__init__(
             dim, cond_dim, kernel_size, norm, eps, momentum, spatial_dims, device, dtype
         )
-        self.hidden_dim = whole("hidden_dim", hidden_dim)
+        self.hidden_dim = check_int("hidden_dim", hidden_dim)
         self.shared = self._convolution(self.cond_dim, hidden_dim, device, dtype)
         self.to_scale = self._convolution(hidden_dim, dim, device, dtype)
         self.to_shift = self._convolution(hidden_dim, dim, device, dtype)

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from normkit._options import real, share
+from normkit._options import check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_axis, check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision import statistics
 from normkit.functional.vision.dispatch import evaluate
 from normkit.kernels import MapKernel
@@ -62,9 +62,9 @@ class AdaIN(ChannelsFirst):
     ) -> None:
         super().__init__(dim, eps)
         check_axis(axis)
-        self.alpha, self.axis = real("alpha", alpha), axis
+        self.alpha, self.axis = check_float("alpha", alpha), axis
         self.content_weight = (
-            None if content_weight is None else real("content_weight", content_weight)
+            None if content_weight is None else check_float("content_weight", content_weight)
         )
 
     @accepts_shards
@@ -188,7 +188,7 @@ class AdaLIN(ChannelsFirst):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps)
-        self.rho_init = share("rho_init", rho_init)
+        self.rho_init = check_fraction("rho_init", rho_init)
         self._learn(device, dtype, rho=(dim, rho_init))
 
     @accepts_shards
@@ -198,7 +198,7 @@ class AdaLIN(ChannelsFirst):
             check_condition(
                 self, name, values, x, x.shape[:2], "Give one value a sample and channel"
             )
-        z = statistics.instance_layer_mix(widen(x), self.rho, self.eps)
+        z = statistics.instance_layer_mix(upcast(x), self.rho, self.eps)
         return like(statistics.affine(z, scale, shift), x)
 
     def after_step(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 from torch import nn
 
 from normkit import catalog
-from normkit._options import share, whole
+from normkit._options import check_fraction, check_int
 from normkit.errors import OptionError, unknown
 from normkit.nn.placements.residual import Block, Residual
 
@@ -52,14 +52,14 @@ class Placement:
     fixed_norm: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
-        self.dim = whole("dim", self.dim)
-        self.blocks = None if self.blocks is None else whole("blocks", self.blocks)
+        self.dim = check_int("dim", self.dim)
+        self.blocks = None if self.blocks is None else check_int("blocks", self.blocks)
         if isinstance(self.norm, type | nn.Module):
             raise OptionError(
                 "norm takes a name, or a function that builds one norm for each call, such as "
                 f"lambda kind: nn.LayerNorm({self.dim}), but got {self.norm!r}."
             )
-        self.dropout = share("dropout", self.dropout)
+        self.dropout = check_fraction("dropout", self.dropout)
         if self.norm is None:
             self.norm = "layernorm" if self.fixed_norm is None else self.fixed_norm
         elif self.fixed_norm is not None and self.norm != self.fixed_norm:
@@ -93,7 +93,7 @@ class Placement:
             raise OptionError(f"A sublayer is a module, but got {type(sublayer).__name__}.")
         if kind not in KINDS:
             raise unknown("kind", kind, KINDS)
-        if block is not None and whole("block", block) > (self.blocks or block):
+        if block is not None and check_int("block", block) > (self.blocks or block):
             raise OptionError(f"This stack has blocks={self.blocks}, but got block {block}.")
         residual = self.residual(sublayer, Position(block, kind))
         residual.dropout = self.dropout

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from normkit._options import flag, whole
+from normkit._options import check_bool, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.nn.placements.base import Placement, Position, Setup
@@ -51,7 +51,7 @@ class DeepNorm(Placement):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if flag("cross_attention", self.cross_attention) and self.decoder_blocks is not None:
+        if check_bool("cross_attention", self.cross_attention) and self.decoder_blocks is not None:
             raise OptionError(
                 "decoder_blocks is for an encoder, and cross_attention for a decoder. Make one "
                 "placement for each stack."
@@ -62,7 +62,7 @@ class DeepNorm(Placement):
         if self.decoder_blocks is None:
             branches = self.depth * (3 if self.cross_attention else 2)
             return branches**0.25, (4 * branches) ** -0.25
-        root = (self.depth**4 * whole("decoder_blocks", self.decoder_blocks)) ** (1 / 16)
+        root = (self.depth**4 * check_int("decoder_blocks", self.decoder_blocks)) ** (1 / 16)
         return 0.81 * root, 0.87 / root
 
     @property
@@ -83,7 +83,7 @@ class DeepNorm(Placement):
             branch,
             sum_norm=self.new_norm(position.kind),
             skip_scale=alpha,
-            start=start if flag("initialize", self.initialize) else None,
+            start=start if check_bool("initialize", self.initialize) else None,
         )
 
 

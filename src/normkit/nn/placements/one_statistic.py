@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, whole
+from normkit._options import check_bool, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.precision import without_autocast
 from normkit.functional.ranks import is_sharded
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.nn.base import Training
 from normkit.nn.placements.base import Placement, Position, Setup
 from normkit.nn.placements.residual import Block, Residual
@@ -54,7 +54,7 @@ class OneStatisticBlock(Block):
         self.length, self.with_gain = length, with_gain
         self._interval: int | None = None
         like = value_and_output(attention.branch)[0]
-        self.register_buffer("coupling", widen(like.new_zeros(())))
+        self.register_buffer("coupling", upcast(like.new_zeros(())))
         self.register_buffer("steps", like.new_zeros((), dtype=torch.long))
         self.reset_parameters()
 
@@ -73,7 +73,7 @@ class OneStatisticBlock(Block):
     @torch.no_grad()
     def _renew(self) -> None:
         attention: Any = self.attention.branch
-        value, output = map(widen, value_and_output(attention))
+        value, output = map(upcast, value_and_output(attention))
         if is_sharded(value):  # later torches fail below, but 2.9 goes on
             raise OptionError(
                 "A bhyt_block needs whole weights outside the forward pass, where a process holds "
@@ -94,7 +94,7 @@ class OneStatisticBlock(Block):
             self._renew()
         first = _bhyt_of(self.attention)
         first.check(x)
-        mean_square = widen(x).square().mean(-1, keepdim=True)
+        mean_square = upcast(x).square().mean(-1, keepdim=True)
         x = self.attention(x, mean_square, *args, **kwargs)
         mean_square = mean_square + self.coupling * (first.lam.detach() / first.kappa).square()
         return self.mlp(x, mean_square)
@@ -139,7 +139,10 @@ class OneStatistic(Placement):
 
     def block(self, attention: nn.Module, mlp: nn.Module, block: int | None = None) -> Block:
         first, second = super().wrap(attention, block, "attention"), super().wrap(mlp, block, "mlp")
-        length, with_gain = whole("length", self.length), flag("with_gain", self.with_gain)
+        length, with_gain = (
+            check_int("length", self.length),
+            check_bool("with_gain", self.with_gain),
+        )
         return OneStatisticBlock(first, second, length, with_gain)
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.nn.base import Device, DType, Norm, Training
@@ -85,7 +85,7 @@ class SphericalMLP(nn.Module):
         self, dim: int, hidden_dim: int, *, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__()
-        dim, hidden = whole("dim", dim), whole("hidden_dim", hidden_dim)
+        dim, hidden = check_int("dim", dim), check_int("hidden_dim", hidden_dim)
         self.hidden = UnitLinear(dim, 2 * hidden, device=device, dtype=dtype)
         self.scale = LearnedScale(2 * hidden, dim**0.5, 1.0, device, dtype)
         self.output = UnitLinear(hidden, dim, writes=True, device=device, dtype=dtype)
@@ -102,7 +102,7 @@ class SphericalHead(nn.Module):
         self, dim: int, num_classes: int, *, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__()
-        dim, num_classes = whole("dim", dim), whole("num_classes", num_classes)
+        dim, num_classes = check_int("dim", dim), check_int("num_classes", num_classes)
         self.rows = UnitLinear(dim, num_classes, device=device, dtype=dtype)
         self.scale = LearnedScale(num_classes, 1.0, dim**-0.5, device, dtype)
 
@@ -146,4 +146,4 @@ class Spherical(Placement):
                     f"nGPT keeps every matrix on the sphere, but {type(branch).__name__} has a "
                     "plain Linear. Use normkit.weights.UnitLinear in its place."
                 )
-        return Interpolation(branch, self.dim, real("alpha_init", self.alpha_init, above=0))
+        return Interpolation(branch, self.dim, check_float("alpha_init", self.alpha_init, above=0))

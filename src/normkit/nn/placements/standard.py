@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normkit._options import flag, real, share
+from normkit._options import check_bool, check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.nn.placements.base import Placement, Position, Setup
@@ -49,7 +49,7 @@ class Post(Placement):
     has_final_norm = False
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
-        start = _start_by_xavier if flag("xavier", self.xavier) else None
+        start = _start_by_xavier if check_bool("xavier", self.xavier) else None
         return Residual(branch, sum_norm=self.new_norm(position.kind), start=start)
 
 
@@ -76,7 +76,7 @@ class Peri(Placement):
     embedding_norm: bool = False
 
     def first_norm(self) -> nn.Module:
-        wanted = flag("embedding_norm", self.embedding_norm)
+        wanted = check_bool("embedding_norm", self.embedding_norm)
         return self.new_norm("attention") if wanted else nn.Identity()
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
@@ -99,7 +99,9 @@ class Mix(Placement):
 
     @property
     def post_blocks(self) -> int:
-        return math.floor(round(share("ratio", self.ratio) * self.depth, 9))  # 0.29 × 100 is 29
+        return math.floor(
+            round(check_fraction("ratio", self.ratio) * self.depth, 9)
+        )  # 0.29 × 100 is 29
 
     @property
     def setup(self) -> Setup:
@@ -204,8 +206,10 @@ class Sandwich(Peri):
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
         name = "mlp_gain" if position.kind == "mlp" else "attention_gain"
-        factor = real(name, getattr(self, name), above=0) / math.sqrt(self.depth)
-        tiny = (2 * self.dim * self.depth) ** -0.5 if flag("tiny_init", self.tiny_init) else None
+        factor = check_float(name, getattr(self, name), above=0) / math.sqrt(self.depth)
+        tiny = (
+            (2 * self.dim * self.depth) ** -0.5 if check_bool("tiny_init", self.tiny_init) else None
+        )
         before, after = self.new_norm(position.kind), self.new_norm(position.kind)
         start = functools.partial(_start_sandwich, dim=self.dim, factor=factor, deviation=tiny)
         return Residual(branch, norm=before, branch_norm=after, start=start)
@@ -255,11 +259,11 @@ class Rescaled(Pre):
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
         target = math.sqrt(2 / (5 * self.dim)) if self.target is None else self.target
-        block = position.block if flag("by_depth", self.by_depth) else 1
+        block = position.block if check_bool("by_depth", self.by_depth) else 1
         residual = super().residual(branch, position)
         residual.rescaling = TargetVariance(
             branch,
-            target=real("target", target, above=0) / math.sqrt(block),
+            target=check_float("target", target, above=0) / math.sqrt(block),
             interval=self.interval,
             threshold=self.threshold,
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.catalog import register
 from normkit.nn.placements.base import Placement, Position, Setup
 from normkit.nn.placements.residual import Residual
@@ -56,7 +56,7 @@ class Constant(Placement):
 
     @property
     def scale(self) -> float:
-        return (2 * self.depth) ** -real("power", self.power, at_least=0)
+        return (2 * self.depth) ** -check_float("power", self.power, at_least=0)
 
     @property
     def setup(self) -> Setup:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit._options import odd, real, share, whole
+from normkit._options import check_float, check_fraction, check_int, check_odd
 from normkit.errors import OptionError
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision import statistics
 from normkit.functional.vision.statistics import Over, per_channel
 from normkit.nn.base import Device, DType, Stateful, check_channels_first, keep_channels_last
@@ -27,7 +27,7 @@ class Standardized(NamedTuple):
 class ChannelsFirst(Stateful):
     """A layer whose first argument is ``(batch, dim, ...)``.
 
-    Its ``forward`` calls :meth:`check`, computes on ``widen(x)``, and returns ``like(y, x)``. One
+    Its ``forward`` calls :meth:`check`, computes on ``upcast(x)``, and returns ``like(y, x)``. One
     that takes statistics over the batch calls :meth:`_track_batches` as it is built. Like those of
     ``torch.nn.BatchNorm2d``, they are each process's own.
     """
@@ -37,9 +37,9 @@ class ChannelsFirst(Stateful):
 
     def __init__(self, dim: int, eps: float | None = None) -> None:
         super().__init__()
-        self.dim = whole("dim", dim)
+        self.dim = check_int("dim", dim)
         if eps is not None:
-            self.eps = real("eps", eps, at_least=0)
+            self.eps = check_float("eps", eps, at_least=0)
 
     def check(self, x: Tensor, *spans: Over) -> None:
         """Refuse anything but a map of this width, with several values in each of ``spans``."""
@@ -60,7 +60,7 @@ class ChannelsFirst(Stateful):
         mean: bool = True,
         variance: bool = True,
     ) -> None:
-        self.momentum = share("momentum", momentum)
+        self.momentum = check_fraction("momentum", momentum)
         if mean:
             self._track(device, dtype, running_mean=(self.dim, 0))
         if variance:
@@ -118,16 +118,16 @@ class MapNorm(ChannelsFirst):
     @accepts_shards
     def forward(self, x: Tensor) -> Tensor:
         self.check(x, *self.spans())
-        return like(self.normalize(widen(x)), x)
+        return like(self.normalize(upcast(x)), x)
 
 
 def convolution(spatial_dims: int, inputs: int, outputs: int, size: int, **options: Any) -> Any:
     """Return a convolution that keeps a map's size."""
     kinds = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
-    if whole("spatial_dims", spatial_dims) not in kinds:
+    if check_int("spatial_dims", spatial_dims) not in kinds:
         raise OptionError(f"spatial_dims must be 1, 2 or 3, but got {spatial_dims}.")
     return kinds[spatial_dims](
-        inputs, outputs, size, padding=odd("kernel_size", size) // 2, **options
+        inputs, outputs, size, padding=check_odd("kernel_size", size) // 2, **options
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
 from normkit.functional.vision.statistics import (
@@ -63,7 +63,7 @@ class BatchChannelNorm(MapNorm):
     ) -> None:
         super().__init__(dim, eps)
         self.num_groups = check_groups(self.dim, num_groups)
-        self.estimate = flag("estimate", estimate)
+        self.estimate = check_bool("estimate", estimate)
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0))
         self._learn(device, dtype, group_weight=(num_groups, 1), group_bias=(num_groups, 0))
         self._track_batches(momentum, device, dtype)

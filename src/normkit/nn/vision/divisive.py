@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from normkit._options import flag, real
+from normkit._options import check_bool, check_float
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_axis, check_input
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision.divisive import divisor, divisor_from_output, lower_bound
 from normkit.functional.vision.statistics import affine
 from normkit.nn.base import Device, DType
@@ -63,9 +63,12 @@ class GDN(MapNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.inverse, self.simplified = flag("inverse", inverse), flag("simplified", simplified)
-        self.beta_min = real("beta_min", beta_min, above=0)
-        self.gamma_init = real("gamma_init", gamma_init, at_least=0)
+        self.inverse, self.simplified = (
+            check_bool("inverse", inverse),
+            check_bool("simplified", simplified),
+        )
+        self.beta_min = check_float("beta_min", beta_min, above=0)
+        self.gamma_init = check_float("gamma_init", gamma_init, at_least=0)
         self._learn(device, dtype, beta=(dim, _stored(1)), gamma=((dim, dim), _stored(0)))
         self.reset_parameters()
 
@@ -85,7 +88,7 @@ class GDN(MapNorm):
                 "encoder's layer, which divides."
             )
         self.check(y)
-        wide = widen(y)
+        wide = upcast(y)
         d = divisor_from_output(wide, *self._coefficients(wide))
         if (~d.isfinite()).any():
             raise InputError(
@@ -159,7 +162,7 @@ class GRN(MapNorm):
                 f"GRN was built for (batch, ..., {self.dim}), but got shape {tuple(x.shape)}. "
                 "Build it for that many channels, with axis=1 or axis=-1 for where they are."
             )
-        return like(self.normalize(widen(x).movedim(-1, 1)).movedim(1, -1), x)
+        return like(self.normalize(upcast(x).movedim(-1, 1)).movedim(1, -1), x)
 
     def normalize(self, x: Tensor) -> Tensor:
         # Unlike a root of the sum of squares, the norm has a gradient at a channel of zeros.

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from normkit._options import odd, whole
+from normkit._options import check_int, check_odd
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.precision import convolve
@@ -49,8 +49,8 @@ class ELA(MapNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps)
-        self.kernel_size = odd("kernel_size", kernel_size)
-        self.group_width, self.num_groups = whole("group_width", group_width), num_groups
+        self.kernel_size = check_odd("kernel_size", kernel_size)
+        self.group_width, self.num_groups = check_int("group_width", group_width), num_groups
         if dim % group_width:
             raise OptionError(
                 f"{dim} channels do not split into groups of {group_width}. Choose a group_width "

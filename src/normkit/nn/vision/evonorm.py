@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from normkit._options import flag
+from normkit._options import check_bool
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
 from normkit.functional.vision import evonorm
@@ -34,7 +34,7 @@ class _EvoNorm(MapNorm):
 
     def __init__(self, dim: int, eps: float, apply_act: bool, device: Device, dtype: DType) -> None:
         super().__init__(dim, eps)
-        self.apply_act = flag("apply_act", apply_act)
+        self.apply_act = check_bool("apply_act", apply_act)
         v = (dim, 1) if self.learns_v and apply_act else None
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), v=v)
 

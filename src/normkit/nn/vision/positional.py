@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from normkit._options import share
+from normkit._options import check_fraction
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_groups
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision import statistics
 from normkit.functional.vision.exchange import exchange_moments
 from normkit.functional.vision.statistics import Over
@@ -54,7 +54,7 @@ class PositionalNorm(MapNorm):
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return ``μ`` and ``s``, each of shape ``(batch, 1, ...)``."""
         self.check(x, "c")
-        mean, variance = statistics.moments(widen(x), "c", unbiased=True)
+        mean, variance = statistics.moments(upcast(x), "c", unbiased=True)
         return mean.to(x.dtype), torch.sqrt(variance + self.eps).to(x.dtype)
 
     @staticmethod
@@ -67,7 +67,7 @@ class PositionalNorm(MapNorm):
                     f"A moment of shape {tuple(moment.shape)} does not fit a map of shape "
                     f"{tuple(h.shape)}. Take it from the encoder's map of this size: {wanted}."
                 )
-        return like(widen(h) * deviation + mean, h)
+        return like(upcast(h) * deviation + mean, h)
 
 
 @register(
@@ -114,7 +114,7 @@ class MomentExchange(ChannelsFirst):
         super().__init__(dim, eps)
         if over not in (spans := ("c", "hw", "chw")):
             raise unknown("span", over, spans)
-        self.p, self.lam, self.over = share("p", p), share("lam", lam), over
+        self.p, self.lam, self.over = check_fraction("p", p), check_fraction("lam", lam), over
         self.num_groups = check_groups(self.dim, num_groups)
         self._permutation: Tensor | None = None
         self._unread = False
@@ -144,7 +144,7 @@ class MomentExchange(ChannelsFirst):
             )
         if not is_repeat():  # a repeat draws the same again, but later passes may have run since
             self._permutation = permutation
-        y = exchange_moments(widen(x), permutation, self.over, self.num_groups, self.eps)
+        y = exchange_moments(upcast(x), permutation, self.over, self.num_groups, self.eps)
         return like(y, x)
 
     def local_axes(self, rank: int) -> Container[int]:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._options import flag, real, share
+from normkit._options import check_bool, check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.precision import convolve
-from normkit.functional.statistics import widen
+from normkit.functional.statistics import upcast
 from normkit.functional.vision.region import region_norm
 from normkit.functional.vision.statistics import Over
 from normkit.nn.base import Device, DType
@@ -25,8 +25,8 @@ _RECORD: dict[str, Any] = {
 
 class _RegionNorm(ChannelsFirst):
     def __init__(self, dim: int, eps: float, per_sample: bool) -> None:
-        super().__init__(dim, real("eps", eps, above=0))  # an empty region has no variance
-        self.per_sample = flag("per_sample", per_sample)
+        super().__init__(dim, check_float("eps", eps, above=0))  # an empty region has no variance
+        self.per_sample = check_bool("per_sample", per_sample)
 
     @property
     def over(self) -> Over:
@@ -142,7 +142,7 @@ class RegionNormL(_RegionNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps, per_sample)
-        self.threshold = share("threshold", threshold)
+        self.threshold = check_fraction("threshold", threshold)
         self.kernel_size, self.spatial_dims = kernel_size, spatial_dims
         factory = {"device": device, "dtype": dtype}
         self.to_map = convolution(spatial_dims, 2, 1, kernel_size, bias=False, **factory)
@@ -159,7 +159,7 @@ class RegionNormL(_RegionNorm):
             )
         if 0 in x.shape[2:]:  # which a convolution refuses
             return x.clone()
-        wide = widen(like(x, x))
+        wide = upcast(like(x, x))
         summary = torch.cat([wide.mean(1, keepdim=True), wide.amax(1, keepdim=True)], 1)
         response = convolve(self.to_map, summary).sigmoid()
         z = region_norm(wide, response >= self.threshold, self.over, self.eps)

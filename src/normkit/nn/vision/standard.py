@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from torch import Tensor, nn
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
 from normkit.functional.vision.standard import group_norm
@@ -43,11 +43,11 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm, Shardable):
         dtype: DType = None,
     ) -> None:
         super().__init__(
-            whole("dim", dim),
-            real("eps", eps, above=0),
-            None if momentum is None else real("momentum", momentum, at_least=0),
-            flag("affine", affine),
-            flag("track_running_stats", track_running_stats),
+            check_int("dim", dim),
+            check_float("eps", eps, above=0),
+            None if momentum is None else check_float("momentum", momentum, at_least=0),
+            check_bool("affine", affine),
+            check_bool("track_running_stats", track_running_stats),
             device,
             dtype,
         )
@@ -96,9 +96,9 @@ class GroupNorm(Norm):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.dim = whole("dim", dim)
+        self.dim = check_int("dim", dim)
         self.num_groups = check_groups(self.dim, num_groups)
-        self.eps, self.affine = real("eps", eps, at_least=0), flag("affine", affine)
+        self.eps, self.affine = check_float("eps", eps, at_least=0), check_bool("affine", affine)
         self._learn(
             device, dtype, weight=(dim, 1) if affine else None, bias=(dim, 0) if affine else None
         )
@@ -148,7 +148,7 @@ class GroupNormSiLU(GroupNorm):
         apply_act: bool = True,
     ) -> None:
         super().__init__(dim, num_groups, eps, affine, device, dtype)
-        self.apply_act = flag("apply_act", apply_act)
+        self.apply_act = check_bool("apply_act", apply_act)
 
 
 @register(

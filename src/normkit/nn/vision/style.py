@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._options import real
+from normkit._options import check_float
 from normkit.catalog import register
 from normkit.functional.vision.statistics import Over, affine, instance_layer_mix, mean, standardize
 from normkit.nn.base import Device, DType
@@ -93,7 +93,7 @@ class CCNorm(PCNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps=eps, momentum=momentum, device=device, dtype=dtype)
-        self.temperature = real("temperature", temperature, above=0)
+        self.temperature = check_float("temperature", temperature, above=0)
         self._learn(device, dtype, mix=(2, 0))
         self.mix.requires_grad_(False)
 
@@ -128,7 +128,7 @@ class SCNorm(MapNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, eps)
-        self.temperature = real("temperature", temperature, above=0)
+        self.temperature = check_float("temperature", temperature, above=0)
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), mix=(2, 0))
 
     def spans(self) -> list[Over]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.terms.encoders import load_model
 from normkit.terms.inputs import Source
 from normkit.terms.training.folders import Location, check_output, choose_device, loading, writing
@@ -56,9 +56,9 @@ def train_encoder(
         device: By default an accelerator, if there is one.
         overwrite: Replace a model that was trained into ``output`` earlier.
     """
-    schedule = Schedule(epochs, whole("batch_size", batch_size, at_least=2), lr, seed)
-    temperature = real("temperature", temperature, above=0)
-    max_tokens = whole("max_tokens", max_tokens, at_least=4)
+    schedule = Schedule(epochs, check_int("batch_size", batch_size, at_least=2), lr, seed)
+    temperature = check_float("temperature", temperature, above=0)
+    max_tokens = check_int("max_tokens", max_tokens, at_least=4)
     superseded = check_output(output, base, overwrite=overwrite)
     pairing = Pairing(vocabulary, examples, pairs)
     manifest = {

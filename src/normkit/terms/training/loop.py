@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.errors import OptionError
 from normkit.optim import param_groups
 from normkit.report.terminal import Progress
@@ -29,10 +29,10 @@ class Schedule:
     seed: int
 
     def __post_init__(self) -> None:
-        self.epochs = whole("epochs", self.epochs)
-        self.batch_size = whole("batch_size", self.batch_size)
-        self.lr = real("lr", self.lr, above=0)
-        self.seed = whole("seed", self.seed, at_least=0)
+        self.epochs = check_int("epochs", self.epochs)
+        self.batch_size = check_int("batch_size", self.batch_size)
+        self.lr = check_float("lr", self.lr, above=0)
+        self.seed = check_int("seed", self.seed, at_least=0)
 
 
 @contextlib.contextmanager

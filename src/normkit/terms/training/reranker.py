@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from normkit._extras import require
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import FileError, InputError
 from normkit.report.terminal import Progress
 from normkit.terms.inputs import MAX_TEXT, as_queries
@@ -56,7 +56,9 @@ class Reranker:
         self.model.to(choose_device(device)).eval()
         positions = getattr(self.model.config, "max_position_embeddings", max_tokens)
         self.max_tokens = min(
-            whole("max_tokens", max_tokens, at_least=8), self.tokenizer.model_max_length, positions
+            check_int("max_tokens", max_tokens, at_least=8),
+            self.tokenizer.model_max_length,
+            positions,
         )
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from normkit._options import real, whole
+from normkit._options import check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress, say
 from normkit.terms.inputs import Example, Source, as_examples
@@ -71,7 +71,7 @@ def train_reranker(
         overwrite: Replace a model that was trained into ``output`` earlier.
     """
     schedule = Schedule(epochs, batch_size, lr, seed)
-    k, regularization = whole("k", k), real("regularization", regularization, at_least=0)
+    k, regularization = check_int("k", k), check_float("regularization", regularization, at_least=0)
     superseded = check_output(output, base, overwrite=overwrite)
     if not hasattr(linker, "candidates"):
         raise OptionError(f"linker must be a Linker, but got a {type(linker).__name__}.")

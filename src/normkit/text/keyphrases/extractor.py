@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from normkit._options import flag, real, whole
+from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError
 from normkit.text.composing import composed
 from normkit.text.keyphrases.coreference import CoreferenceNormalizer
@@ -51,8 +51,8 @@ class KeyphraseExtractor:
 
     def __init__(self, *, light_filter: float = 0.0, coreference: bool = False) -> None:
         light_filter, coreference = (
-            real("light_filter", light_filter),
-            flag("coreference", coreference),
+            check_float("light_filter", light_filter),
+            check_bool("coreference", coreference),
         )
         self._options = {"light_filter": light_filter, "coreference": coreference}
         # Names come first, or the sentence that has a name in full might be gone.
@@ -74,7 +74,7 @@ class KeyphraseExtractor:
         progress: bool = True,
     ) -> Self:
         """Learn afresh from ``(text, keyphrases)`` pairs. Phrases are matched by their stems."""
-        seed = whole("seed", seed, at_least=0)
+        seed = check_int("seed", seed, at_least=0)
         with stages(visible=progress) as stage:
             labelled = list(self._labelled(documents, stage))
             if not labelled:
@@ -90,7 +90,7 @@ class KeyphraseExtractor:
 
     def extract(self, text: str, k: int = 10) -> list[Keyphrase]:
         """Return the ``k`` best phrases, best first. No two have the same stems."""
-        k, document = whole("k", k), self._parsed(text)
+        k, document = check_int("k", k), self._parsed(text)
         if not (phrases := list(document.phrases.values())):
             return []
         scores = self._ranker.scores(features(document, self._statistics)).astype(float)

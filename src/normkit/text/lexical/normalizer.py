@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
-from normkit._options import whole
+from normkit._options import check_int
 from normkit.errors import InputError
 from normkit.report import terminal
 from normkit.text.edits import Edit
@@ -54,7 +54,7 @@ class LexicalNormalizer(Step):
         If under a fifth of the tokens stay as they are, the pairs are a glossary, and are only
         looked up. A ranker that never saw a word left alone would change them all.
         """
-        seed = whole("seed", seed, at_least=0)
+        seed = check_int("seed", seed, at_least=0)
         posts = [list(learnable(post)) for post in checked_posts(posts)]
         unchanged = [token == form for post in posts for token, form in post]
         if all(unchanged):
