@@ -14,10 +14,10 @@ import tomllib
 from pathlib import Path
 from unittest.mock import MagicMock
 
-import docs_files
 import pytest
 import typer
-from docs_support import PAGES, ROOT, blocks, commands, for_pages, spans
+from support import docs_files
+from support.docs import PAGES, ROOT, blocks, commands, for_pages, spans
 
 import normkit
 from normkit import cli

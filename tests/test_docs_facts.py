@@ -6,7 +6,7 @@ import json
 import re
 import runpy
 
-from docs_support import PAGES, ROOT, anchors, for_pages, links
+from support.docs import PAGES, ROOT, anchors, for_pages, links
 
 import normkit
 

@@ -11,13 +11,13 @@ import normkit
 
 SOURCE, FORMATS = Path(normkit.__file__).parent, Path(__file__).parent / "formats"
 SAMPLES = {  # by the module that holds the version
-    "diagnostics/diagnosis.py": ["diagnosis-v{}.json"],
-    "lab/checkpoint.py": ["checkpoint-v{}"],
-    "lab/evolution/record.py": ["search-v{}.json"],
-    "lab/results.py": ["results-v{}.json"],
-    "lab/speed/results.py": ["bench-v{}.json"],
+    "diagnostics/result.py": ["diagnosis-v{}.json"],
+    "lab/train/checkpoint.py": ["checkpoint-v{}"],
+    "lab/evonorm_search/record.py": ["search-v{}.json"],
+    "lab/results/comparison.py": ["results-v{}.json"],
+    "lab/bench/results.py": ["bench-v{}.json"],
     "retrieval/normalizer.py": ["normalizer-v{}"],
-    "rewrite/storage.py": ["model-v{}"],
+    "rewrite/serialization.py": ["model-v{}"],
     "terms/storage.py": ["linker-v{}"],
     "terms/training/folders.py": ["encoder-v{}", "reranker-v{}"],
     "text/rules_file.py": ["lexicon-v{}.toml", "pipeline-v{}.toml", "values-v{}.toml"],

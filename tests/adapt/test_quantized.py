@@ -6,9 +6,9 @@ import copy
 import pytest
 import torch
 import transformers
-from adapt_support import WIDTH, accuracy, blobs, classifier, rounding
-from rewrite_support import Block, PreLN, Wired, ids, ready, snapshot
 from support import assert_near
+from support.adapt import WIDTH, accuracy, blobs, classifier, rounding
+from support.rewrite import Block, PreLN, Wired, ids, ready, snapshot
 from torch import nn
 from torch.nn.utils import parametrize
 

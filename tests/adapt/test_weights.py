@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from adapt_support import WIDTH, BatchNormAct, accuracy, blobs, classifier, fit, rounding
-from rewrite_support import Wired, ready, snapshot
 from support import assert_near
+from support.adapt import WIDTH, BatchNormAct, accuracy, blobs, classifier, fit, rounding
+from support.rewrite import Wired, ready, snapshot
 from torch import nn
 from torch.nn.utils import prune
 from transformers.pytorch_utils import Conv1D

@@ -1,10 +1,10 @@
 """The chunked form against the recurrence, written out."""
 
 import torch
-from attention_support import with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near
+from support.attention import with_gradients
 
 from normkit.attention import engine
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from attention_support import by_definition, for_cases, inputs, padding, with_gradients
 from support import HALF_TYPES, TOLERANCE, assert_near
+from support.attention import by_definition, for_cases, inputs, padding, with_gradients
 from torch.utils.flop_counter import FlopCounterMode
 
 from normkit.attention import State

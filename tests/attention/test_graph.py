@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from attention_support import with_gradients
 from support import assert_near, randomized
+from support.attention import with_gradients
 from torch.nn import functional as F
 
 from normkit import NormkitError

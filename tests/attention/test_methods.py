@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from attention_support import CASES, inputs, padding, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near
+from support.attention import CASES, inputs, padding, with_gradients
 
 from normkit import NormkitError, attention
 from normkit.attention import State

@@ -6,8 +6,8 @@ import pickle
 
 import pytest
 import torch
-from attention_support import padding
 from support import assert_near, randomized, run_python
+from support.attention import padding
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

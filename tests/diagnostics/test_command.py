@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from diagnostics_support import column, diagnose
 from PIL import Image
+from support.diagnostics import column, diagnose
 from torch import nn
 
 from normkit.diagnostics.samples.images import list_images

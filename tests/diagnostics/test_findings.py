@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from diagnostics_support import WIDTH, Transformer, diagnose, ids, mean_square, padded, resnet
+from support.diagnostics import WIDTH, Transformer, diagnose, ids, mean_square, padded, resnet
 from torch import nn
 
 import normkit

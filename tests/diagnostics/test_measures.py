@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from diagnostics_support import (
+from support.diagnostics import (
     LENGTH,
     WIDTH,
     Transformer,

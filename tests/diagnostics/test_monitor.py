@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 import transformers
-from diagnostics_support import Transformer, column, diagnose, ids, mean_square, resnet
-from rewrite_support import snapshot
+from support.diagnostics import Transformer, column, diagnose, ids, mean_square, resnet
+from support.rewrite import snapshot
 from torch import nn
 
 import normkit

@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from diagnostics_support import Transformer, diagnose, ids, mean_square, resnet
-from rewrite_support import snapshot
+from support.diagnostics import Transformer, diagnose, ids, mean_square, resnet
+from support.rewrite import snapshot
 from torch import nn
 
 import normkit

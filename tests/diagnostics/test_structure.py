@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import tiny_models
 import torch
-from diagnostics_support import WIDTH, Transformer, column, diagnose, ids, padded
-from rewrite_support import Wired, ready
+from support.diagnostics import WIDTH, Transformer, column, diagnose, ids, padded
+from support.rewrite import Wired, ready
 from torch import nn
 
 import normkit

@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from gpu_support import DEVICE, INTERPRETED, NAMES, hurry_the_interpreter, round_as_a_gpu_does
+from support.gpu import DEVICE, INTERPRETED, NAMES, hurry_the_interpreter, round_as_a_gpu_does
 
 
 @pytest.fixture

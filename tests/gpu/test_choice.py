@@ -7,8 +7,8 @@ import copy
 
 import pytest
 import torch
-from gpu_support import DEVICE, INTERPRETED, NAMES, WITHOUT_KERNELS, runs_kernels
 from support import assert_near, exact_results, results, trained
+from support.gpu import DEVICE, INTERPRETED, NAMES, WITHOUT_KERNELS, runs_kernels
 from torch.utils.checkpoint import checkpoint
 
 import normkit

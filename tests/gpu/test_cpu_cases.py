@@ -4,8 +4,8 @@
 import sys
 
 import pytest
-from gpu_support import INTERPRETED, runs_kernels
 from support import trained
+from support.gpu import INTERPRETED, runs_kernels
 
 pytest.importorskip("triton")
 
@@ -22,7 +22,7 @@ from ..kernels.test_against_formula import (
     test_options,
     test_tanh_is_within_three_roundings_and_saturates_exactly,
 )
-from ..layers.test_contracts import (
+from ..nn.test_contracts import (
     test_a_token_of_zeros_gives_no_nan,
     test_checkpointing,
     test_empty_input_gives_empty_output_and_zero_gradients,
@@ -30,12 +30,12 @@ from ..layers.test_contracts import (
     test_ranks_one_to_five,
     test_strided_input_and_gradient,
 )
-from ..layers.test_conventions import (
+from ..nn.test_conventions import (
     test_a_zero_centered_gain_starts_at_zero_and_is_summed_in_float32,
     test_any_axis_and_an_in_place_activation_after_it,
     test_rounds_where_the_model_rounds,
 )
-from ..layers.test_numerics import (
+from ..nn.test_numerics import (
     test_a_constant_row_gives_the_bias_exactly,
     test_a_gain_of_zero_still_gets_its_gradient,
     test_a_mean_far_larger_than_the_spread,
@@ -48,14 +48,14 @@ from ..layers.test_numerics import (
     test_rms_is_not_the_deviation_and_the_variance_is_biased,
     test_values_whose_squares_overflow_float16,
 )
-from ..layers.test_vectors import test_layer_matches_its_vectors
-from ..running.test_masks import (
+from ..nn.test_vectors import test_layer_matches_its_vectors
+from ..nn.running.test_masks import (
     test_a_gradient_at_padding_reaches_no_real_token,
     test_kernels_with_a_mask_on_several_threads,
     test_no_real_token_moves_no_state,
     test_real_tokens_fare_as_if_there_were_no_padding,
 )
-from ..running.test_state import (
+from ..nn.running.test_state import (
     test_a_bad_batch_leaves_no_trace,
     test_a_bad_gradient_shows_and_leaves_no_trace,
 )

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from gpu_support import INTERPRETED, runs_kernels
 from support import assert_near, exact_results, results, trained
+from support.gpu import INTERPRETED, runs_kernels
 
 import normkit
 from normkit import functional

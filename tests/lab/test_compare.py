@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lab_support import outcomes
+from support.lab import outcomes
 
 import normkit
 from normkit import NormkitError

@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from optim_support import (
+from support.optim import (
     assert_same,
     build,
     for_optimizers,

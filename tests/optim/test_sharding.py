@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from optim_support import BUILDERS, build
 from support import assert_near, run_python
+from support.optim import BUILDERS, build
 from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict

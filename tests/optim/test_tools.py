@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from optim_support import assert_same, build, give_gradients, take_steps, weights
+from support.optim import assert_same, build, give_gradients, take_steps, weights
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 import transformers
-from rewrite_support import PreLN, Wired, ids, ready, snapshot
 from support import KERNEL_TYPES, assert_near, norms, results
+from support.rewrite import PreLN, Wired, ids, ready, snapshot
 from torch import nn
 from transformers.models.convnext.modeling_convnext import ConvNextLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 import transformers
-from rewrite_support import Wired, ready, snapshot
 from support import assert_near, results
+from support.rewrite import Wired, ready, snapshot
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint

@@ -6,8 +6,8 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from rewrite_support import ready
 from support import assert_near
+from support.rewrite import ready
 
 import normkit
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from rewrite_support import Wired, ready
 from support import assert_near, randomized
+from support.rewrite import Wired, ready
 from torch import nn
 
 import normkit

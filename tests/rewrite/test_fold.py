@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from rewrite_support import PreLN, Wired, ids, ready, snapshot
 from support import assert_near
+from support.rewrite import PreLN, Wired, ids, ready, snapshot
 from torch import nn
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.pytorch_utils import Conv1D

@@ -12,8 +12,8 @@ import pytest
 import tiny_models
 import torch
 import torch.distributed as dist
-from rewrite_support import PreLN, Wired, ids, ready, snapshot
 from support import assert_near
+from support.rewrite import PreLN, Wired, ids, ready, snapshot
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from rewrite_support import WIDTH, Block, PreLN, Wired, ids, ready, snapshot
 from support import assert_near
+from support.rewrite import WIDTH, Block, PreLN, Wired, ids, ready, snapshot
 from torch import nn
 
 import normkit

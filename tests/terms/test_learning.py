@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from terms_support import JOBS, WordVectors, garbled, made_up_vocabulary, made_up_words
+from support.terms import JOBS, WordVectors, garbled, made_up_vocabulary, made_up_words
 
 from normkit.terms import Linker, ranker, tuning
 from normkit.terms.inputs import Example

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from terms_support import JOBS, WordVectors, garbled, made_up_vocabulary
+from support.terms import JOBS, WordVectors, garbled, made_up_vocabulary
 
 from normkit import NormkitError
 from normkit.terms import Linker, Match

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.feature_extraction.text import TfidfVectorizer
-from terms_support import WordVectors, garbled, made_up_vocabulary
+from support.terms import WordVectors, garbled, made_up_vocabulary
 
 from normkit.terms import Linker, dense, lexical
 from normkit.terms.entries import Entries

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from terms_support import JOBS, WordVectors
+from support.terms import JOBS, WordVectors
 
 from normkit import NormkitError
 from normkit.terms import Linker, encoders

@@ -49,7 +49,7 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
 
 
 def by_slices(function: Callable[..., Tensor], logits: Tensor, *others: Tensor) -> Tensor:
-    """Return ``function(upcast(logits), *others)``, which gives a value a row, a few rows at a time.
+    """Return ``function(upcast(logits), *others)``, one value per row, a few rows at a time.
 
     Slicing the leading axes, in place of flattening them, spares ``logits[:, :-1]`` a copy.
     """

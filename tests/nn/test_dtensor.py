@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from running_support import OPTIONS
 from support import (
     assert_near,
     bare,
@@ -20,6 +19,7 @@ from support import (
     run_on_two_ranks,
     trained,
 )
+from support.running import OPTIONS
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import (

@@ -7,7 +7,10 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from adapt_support import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_near
+from support.adapt import (
     WIDTH,
     BatchNormAct,
     FrozenBatchNorm,
@@ -16,10 +19,7 @@ from adapt_support import (
     classifier,
     shifted,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from rewrite_support import Wired, ready, snapshot
-from support import assert_near
+from support.rewrite import Wired, ready, snapshot
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -4,8 +4,8 @@ import importlib
 
 import pytest
 import torch
-from rewrite_support import PreLN, Wired, ids, ready, snapshot
 from support import norms
+from support.rewrite import PreLN, Wired, ids, ready, snapshot
 from torch import nn
 from torch.jit._script import script  # torch 2.16 no longer exports it
 from torch.nn import functional as F

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from running_support import DIM, OPTIONS, batches, layer_of, state, step
 from support import assert_near, run_on_two_ranks
+from support.running import DIM, OPTIONS, batches, layer_of, state, step
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 

@@ -1,6 +1,6 @@
 """How the contract tests build and call the conditional layers and the heads."""
 
-from layer_examples import Example
+from support.layer_examples import Example
 
 _BIASED = {"test_a_token_of_zeros_gives_no_nan": "its network's biases make zeros no fixed point"}
 

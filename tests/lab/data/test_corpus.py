@@ -14,7 +14,7 @@ import tokenizers
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from lab_support import TINY
+from support.lab import TINY
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from normkit import NormkitError

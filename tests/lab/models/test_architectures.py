@@ -5,12 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-import docs_files
 import pytest
 import torch
 import transformers
-from lab_support import LLAMA, SHORT
-from support import assert_near
+from support import assert_near, docs_files
+from support.lab import LLAMA, SHORT
 
 import normkit
 from normkit import NormkitError
@@ -83,7 +82,7 @@ def test_a_folder_gives_the_model_and_the_tokenizer():
 
 
 def test_the_manuals_commands_run_in_one_process(command):
-    manual = (Path(__file__).parents[2] / "docs" / "scale.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "scale.md").read_text("utf-8")
     smaller = "--device cpu --precision float32 --steps 1 --seeds 1 --learning-rates 0.01"
     lines = re.findall(r"normkit (compare .* --model .*)", manual.replace("\\\n", ""))
     assert len(lines) == 2

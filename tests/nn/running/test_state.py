@@ -6,8 +6,8 @@ import io
 
 import pytest
 import torch
-from running_support import DIM, batches, for_running, in_both_types, layer_of, state, step
 from support import assert_near, for_methods, trained
+from support.running import DIM, batches, for_running, in_both_types, layer_of, state, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

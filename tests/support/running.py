@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import randomized
 
 import normkit
+from support import randomized
 
 DIM = 12
 OPTIONS = {

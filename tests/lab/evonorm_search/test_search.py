@@ -19,7 +19,7 @@ from normkit.lab.evonorm_search.breeding import Candidate, pareto_front, propose
 from normkit.lab.evonorm_search.judging import Judge, Rejected, Trial
 from normkit.lab.evonorm_search.settings import SearchSettings
 
-SAMPLE = Path(__file__).parents[1] / "formats" / "search-v1.json"
+SAMPLE = Path(__file__).parents[2] / "formats" / "search-v1.json"
 SMALL = {"image_size": 9, "width": 4, "num_groups": 2, "batch_size": 8, "anchors": "mobilenet"}
 SHORT = {"steps": 3, "quality_steps": 2, "stability_steps": 1, "final_steps": 2, "final_seeds": 1}
 TINY = SMALL | SHORT | {"candidates": 36, "random_start": 2, "min_accuracy": 0.5, "finalists": 2}

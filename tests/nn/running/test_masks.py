@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from running_support import DIM, OPTIONS, batches, for_running, in_both_types, layer_of, state, step
 from support import assert_near, exact_results, results, trained
+from support.running import DIM, OPTIONS, batches, for_running, in_both_types, layer_of, state, step
 from torch import nn
 
 import normkit

@@ -13,11 +13,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import docs_files
 import pytest
 import torch
-from lab_support import LLAMA, SHORT, TINY, Penalized, before_each_step, outcomes
-from support import run_python
+from support import docs_files, run_python
+from support.lab import LLAMA, SHORT, TINY, Penalized, before_each_step, outcomes
 
 import normkit
 from normkit.lab import Comparison, compare
@@ -118,7 +117,7 @@ def folder(tmp_path_factory):
     (folder / "llama.json").write_text(json.dumps(LLAMA))
     source = f"""
         import sys
-        sys.path[:0] = {[str(here), str(here.parent)]}
+        sys.path[:0] = {[str(here), str(here.parents[1])]}
         import torch.distributed.fsdp, test_ranks
         test_ranks.launch()
     """

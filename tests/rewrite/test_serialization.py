@@ -9,8 +9,8 @@ import tiny_models
 import tokenizers
 import torch
 import transformers
-from rewrite_support import PreLN, ids, ready, snapshot
 from support import assert_near
+from support.rewrite import PreLN, ids, ready, snapshot
 from torch import nn
 
 import normkit

@@ -6,8 +6,8 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from rewrite_support import WIDTH, PreLN, ids, ready, snapshot
 from support import assert_near
+from support.rewrite import WIDTH, PreLN, ids, ready, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

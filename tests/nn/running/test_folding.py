@@ -4,8 +4,8 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from rewrite_support import WIDTH, Wired, ready
 from support import assert_near, for_methods, randomized
+from support.rewrite import WIDTH, Wired, ready
 from torch import nn
 
 import normkit

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-import docs_files
 import pytest
 import safetensors.torch
 import torch
-from lab_support import SHORT, TINY, before_each_step, outcomes
+from support import docs_files
+from support.lab import SHORT, TINY, before_each_step, outcomes
 
 import normkit
 from normkit import NormkitError
@@ -106,7 +106,7 @@ def test_an_optimizer_whose_state_cannot_be_stored_still_runs(own_catalogue, cap
     assert capsys.readouterr().err.count("cannot be saved within a run") == 1
 
 
-SAMPLE = Path(__file__).parents[1] / "formats" / "checkpoint-v1"
+SAMPLE = Path(__file__).parents[2] / "formats" / "checkpoint-v1"
 SAMPLE_SETTINGS = SHORT | {"norms": "powernorm", "optimizers": "sgd", "blocks": 1, "width": 2}
 SAMPLE_SETTINGS |= {"heads": 1, "data": "numbers.txt"}
 

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
-from adapt_support import WIDTH, BatchNormAct, accuracy, blobs, classifier, fit, shifted, stack
-from rewrite_support import Wired, ready, snapshot
 from support import assert_near
+from support.adapt import WIDTH, BatchNormAct, accuracy, blobs, classifier, fit, shifted, stack
+from support.rewrite import Wired, ready, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

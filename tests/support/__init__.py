@@ -8,16 +8,15 @@ import sys
 import textwrap
 from pathlib import Path
 
-import conditional_support
-import layer_examples
 import pytest
 import torch
 
 import normkit
 from normkit.catalog import lookup
 from normkit.nn.running import RunningNorm
+from support import conditional, layer_examples
 
-EXAMPLES = layer_examples.EXAMPLES | conditional_support.EXAMPLES
+EXAMPLES = layer_examples.EXAMPLES | conditional.EXAMPLES
 HALF_TYPES = [torch.bfloat16, torch.float16]
 KERNEL_TYPES = [torch.float32, *HALF_TYPES]
 
@@ -176,7 +175,7 @@ def run_on_two_ranks(file, folder):
     path = Path(file)
     source = f"""
         import sys
-        sys.path[:0] = {[str(path.parent), str(Path(__file__).parent)]}
+        sys.path[:0] = {[str(path.parent), str(Path(__file__).parents[1])]}
         import torch, {path.stem}
         torch.set_num_threads(1)
         torch.multiprocessing.start_processes(
