@@ -17,6 +17,7 @@ from normkit import catalog
 from normkit._model.detect.probing import probe
 from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import attributes, named_tensors, own_class
+from normkit._model.detect.sites import Folded
 from normkit._model.undo import Journal
 from normkit.nn.running import RunningNorm
 from normkit.rewrite import hooks
@@ -84,7 +85,7 @@ def replace(
         activation: A function that the old norm applied to its result.
     """
     old = model.get_submodule(name)
-    new = hooks.Folded(dim) if method is None else catalog.create(method, dim, **options)  # type: ignore[arg-type]
+    new = Folded(dim) if method is None else catalog.create(method, dim, **options)  # type: ignore[arg-type]
     like = typical_tensor(old, model)
     new.to(like.device, like.dtype)
     new.train(old.training)

@@ -9,18 +9,8 @@ from torch import Tensor, nn
 
 from normkit._model.detect.spec import apply_tail
 from normkit._model.detect.usage import sole_input
+from normkit._model.detect.sites import Folded
 from normkit.errors import InputError
-
-
-class Folded(nn.Identity):
-    """Stands where a norm was folded away, and returns its input."""
-
-    weight: Tensor
-
-    def __init__(self, dim: int, device: Any = None, dtype: Any = None) -> None:
-        super().__init__()
-        # Parents read a norm's weight to learn its type or device.
-        self.register_buffer("weight", torch.ones(dim, device=device, dtype=dtype), False)
 
 
 def input_only(module: nn.Module, args: Any, kwargs: Any) -> Any:

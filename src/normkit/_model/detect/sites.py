@@ -22,7 +22,6 @@ from normkit.nn.blend import Blend
 from normkit.nn.vision.base import ChannelsFirst
 from normkit.report import terminal
 from normkit.report.table import Table
-from normkit.rewrite.hooks import Folded
 
 HAS_LAYERS = "it has layers of its own inside"
 UNFINISHED = "it is being replaced gradually; call finish() on the replacement first"
@@ -30,6 +29,17 @@ _PROBED_KINDS = ("layernorm", "rmsnorm", "batchnorm", "groupnorm", "instancenorm
 
 # A name never decides what a module is. It only earns one that was not recognized a mention.
 _NORM_LIKE = re.compile(r"norm(?!al(?!iz))|(?-i:GRN)", re.IGNORECASE)
+
+
+class Folded(nn.Identity):
+    """Stands where a norm was folded away, and returns its input."""
+
+    weight: Tensor
+
+    def __init__(self, dim: int, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        # Parents read a norm's weight to learn its type or device.
+        self.register_buffer("weight", torch.ones(dim, device=device, dtype=dtype), False)
 
 
 @dataclass(frozen=True, eq=False)
