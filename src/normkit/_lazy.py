@@ -27,7 +27,7 @@ def lazy_names(
 
     def resolve(name: str) -> Any:
         if name in homes:
-            namespace[name] = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+            namespace[name] = getattr(importlib.import_module(f".{homes[name]}", package), name)
             return namespace[name]
         public = name.isidentifier() and not name.startswith("_")
         if public and importlib.util.find_spec(f"{package}.{name}"):

@@ -22,6 +22,16 @@ from ..kernels.test_against_formula import (
     test_options,
     test_tanh_is_within_three_roundings_and_saturates_exactly,
 )
+from ..nn.running.test_masks import (
+    test_a_gradient_at_padding_reaches_no_real_token,
+    test_kernels_with_a_mask_on_several_threads,
+    test_no_real_token_moves_no_state,
+    test_real_tokens_fare_as_if_there_were_no_padding,
+)
+from ..nn.running.test_state import (
+    test_a_bad_batch_leaves_no_trace,
+    test_a_bad_gradient_shows_and_leaves_no_trace,
+)
 from ..nn.test_contracts import (
     test_a_token_of_zeros_gives_no_nan,
     test_checkpointing,
@@ -49,16 +59,6 @@ from ..nn.test_numerics import (
     test_values_whose_squares_overflow_float16,
 )
 from ..nn.test_vectors import test_layer_matches_its_vectors
-from ..nn.running.test_masks import (
-    test_a_gradient_at_padding_reaches_no_real_token,
-    test_kernels_with_a_mask_on_several_threads,
-    test_no_real_token_moves_no_state,
-    test_real_tokens_fare_as_if_there_were_no_padding,
-)
-from ..nn.running.test_state import (
-    test_a_bad_batch_leaves_no_trace,
-    test_a_bad_gradient_shows_and_leaves_no_trace,
-)
 
 pytestmark = runs_kernels
 

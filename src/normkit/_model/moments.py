@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import mask_of, padding_of, real_rows
 from normkit._model.inputs import Example
 from normkit._model.trace.recording import projections_in_sight
-from normkit.adapt.batches import mask_of, padding_of, real_rows
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast
 from normkit.report.terminal import Progress

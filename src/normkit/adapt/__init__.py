@@ -1,5 +1,8 @@
 """Adapting a trained model through its norms. Whatever changes a model can be undone."""
 
+from typing import TYPE_CHECKING
+
+from normkit._lazy import lazy_names
 from normkit.adapt.continual.adab2n import adab2n
 from normkit.adapt.continual.task_norms import PerTask, per_task_norms
 from normkit.adapt.continual.tasks import end_task, task_ids
@@ -10,10 +13,12 @@ from normkit.adapt.domain.source_free_bn import SourceFree, source_free_bn
 from normkit.adapt.freeze import train_only_norms
 from normkit.adapt.repair import renormalize
 from normkit.adapt.replace import Replacement, replace_gradually
-from normkit.quantization.bias_correction import correct_bias
-from normkit.quantization.bn_reestimation import reestimate, synthesize
-from normkit.quantization.equalization import equalize
-from normkit.quantization.norm_tweaking import tweak_norms
+
+if TYPE_CHECKING:
+    from normkit.quantization import correct_bias, equalize, reestimate, synthesize, tweak_norms
+else:  # quantization builds on this package, so its names load on first use
+    _QUANTIZATION = ("correct_bias", "equalize", "reestimate", "synthesize", "tweak_norms")
+    __getattr__, __dir__ = lazy_names(__name__, dict.fromkeys(_QUANTIZATION, ".quantization"))
 
 __all__ = [
     "Domains",

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import padding_of, real_rows
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example
-from normkit.adapt.batches import padding_of, real_rows
 from normkit.errors import RewriteError
 
 SAMPLE_SIZE = 2048

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches
 from normkit._model.inputs import Example
 from normkit._model.moments import Observer, measure, spread
 from normkit._model.select import Where
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool, check_float
-from normkit.adapt.batches import batches
 from normkit.adapt.layers import Correctable, linear_layers
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.functional.statistics import upcast

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find
 from normkit._model.inputs import undisturbed
 from normkit._model.select import Selector, Where, select, skip_reason
 from normkit._model.undo import Journal
 from normkit._options import check_float, check_int
 from normkit.adapt import calibration
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.undoing import Adaptation
 from normkit.errors import OptionError, RewriteError, unknown

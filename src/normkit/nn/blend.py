@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor, nn
 
+from normkit._model import masks
 from normkit.errors import OptionError
 from normkit.functional.tokens import Tokens
-from normkit.nn import masks
 from normkit.nn.base import Training
 from normkit.nn.frozen import FrozenNorm, deviations
 from normkit.nn.passes import pinned, require_a_graph

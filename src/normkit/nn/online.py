@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from normkit import functional
+from normkit._model import masks
 from normkit._options import check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import OptionError, unknown
 from normkit.functional.online import GradientState, Options, online_norm
 from normkit.functional.statistics import upcast
 from normkit.functional.tokens import channel_affine
-from normkit.nn import masks
 from normkit.nn.base import Device, DType, check_channels_first, keep_channels_last
 from normkit.nn.passes import Pass
 from normkit.nn.running import RunningNorm

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model import masks
 from normkit._options import check_bool, check_int
 from normkit.errors import InputError
 from normkit.functional.ranks import Ranks, gathered, is_sharded, ranks_in
 from normkit.functional.tokens import Tokens
-from normkit.nn import masks
 from normkit.nn.base import Device, StatefulNorm, Training, keep_channels_last
 from normkit.nn.passes import Pass, Passes, is_repeat
 from normkit.nn.sharding import accepts_shards

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches
 from normkit._model.inputs import Example
 from normkit._model.moments import measure
 from normkit._model.select import Where
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.layers import WANTED, Correctable, linear_layers
 from normkit.adapt.repair import Repair, measure_outputs

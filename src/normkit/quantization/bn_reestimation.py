@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches
 from normkit._model.detect.sites import find
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in, undisturbed
 from normkit._model.select import Where, select
 from normkit._options import check_bool, check_float, check_fraction, check_int
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, recalibrate, without_statistics
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches, real_rows
 from normkit._model.detect.sites import Site, find, within
 from normkit._model.inputs import Example, tensors_in, undisturbed
 from normkit._model.select import Globs, Where, matching, select
 from normkit._options import check_float, check_int
-from normkit.adapt.batches import batches, real_rows
+from normkit.adapt.blocks import Feed, in_call_order, repeated_blocks
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.freeze import norm_parameters, untrainable
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast
-from normkit.quantization.blocks import Feed, in_call_order, repeated_blocks
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.report.terminal import Progress
 from normkit.rewrite.changes import Changes, transaction

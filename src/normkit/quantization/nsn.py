@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from normkit._model.masks import as_mask, exact_rows
 from normkit._options import check_bool, check_float, check_int
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.nn.masks import as_mask, exact_rows
 from normkit.quantization.codebook import PIECE, nearest_words, nsn_codebook
 from normkit.quantization.hadamard import hadamard_transform
 

@@ -15,9 +15,9 @@ from torch.nn.utils import parametrize
 
 from normkit import catalog
 from normkit._model.detect.probing import probe
+from normkit._model.detect.sites import Folded
 from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import attributes, named_tensors, own_class
-from normkit._model.detect.sites import Folded
 from normkit._model.undo import Journal
 from normkit.nn.running import RunningNorm
 from normkit.rewrite import hooks

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from normkit._model.masks import exact_rows
 from normkit._options import check_float
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.nn.masks import exact_rows
 from normkit.scores.logits import check_tensor
 
 

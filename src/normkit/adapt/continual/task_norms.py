@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches, padding_of
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in
@@ -14,7 +15,7 @@ from normkit._model.moments import StopForward
 from normkit._model.select import Globs, Where, matching, select
 from normkit._model.trace.recording import projections_in_sight
 from normkit._options import check_bool, check_int
-from normkit.adapt.batches import batches, padding_of
+from normkit.adapt.blocks import in_call_order
 from normkit.adapt.choosing import sift
 from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import unavailable
@@ -22,7 +23,6 @@ from normkit.adapt.freeze import freeze_all_but
 from normkit.adapt.undoing import Adaptation
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast
-from normkit.quantization.blocks import in_call_order
 from normkit.rewrite.changes import Changes, transaction
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
 from normkit._model.inputs import Example
@@ -14,7 +15,6 @@ from normkit._model.moments import Observer, measure
 from normkit._model.select import Where, obstruction, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool, check_fraction
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.forward_override import unavailable
 from normkit.adapt.undoing import keep_values

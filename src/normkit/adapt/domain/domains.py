@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches
 from normkit._model.detect.sites import find
 from normkit._model.detect.spec import member
 from normkit._model.select import Where, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, holders_in, recalibrate, without_statistics
 from normkit.adapt.undoing import Adaptation, keep_values

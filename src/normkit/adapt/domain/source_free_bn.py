@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
 from normkit._model.select import Globs, Where, select
 from normkit._options import check_bool, check_float, check_int
-from normkit.adapt.batches import batches
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import recalibrate
 from normkit.adapt.domain.alpha_bn import log_probabilities

@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from normkit._model import masks
 from normkit._options import check_int
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.batch import masked_batch_norm
 from normkit.functional.statistics import upcast
-from normkit.nn import masks
 from normkit.nn.base import Device, DType, keep_channels_last
 from normkit.nn.batch import MaskedBatchNorm
 from normkit.nn.conditional.checks import refuse_where

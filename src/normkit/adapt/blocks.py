@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normkit._model.batches import padding_of
 from normkit._model.detect.sites import Site
 from normkit._model.detect.usage import around_forward
 from normkit._model.inputs import Example, tensors_in
 from normkit._model.moments import StopForward
 from normkit._model.select import ancestors
 from normkit._model.trace.recording import projections_in_sight
-from normkit.adapt.batches import padding_of
 
 _LISTS = nn.ModuleList | nn.ModuleDict | nn.Sequential
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.data import Dataset
 
+from normkit._model import masks
 from normkit._model.inputs import Example, tensors_in
 from normkit._model.wrappers import accepts, check_model, looks_split
 from normkit.errors import InputError, RewriteError
-from normkit.nn import masks
 from normkit.nn.running import RunningNorm
 
 _LABELS = ("label", "labels")
