@@ -155,7 +155,7 @@ def main() -> None:
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    text = read_text(arguments.text, limit=1 << 30, notify=print)
+    text = read_text(arguments.text, limit=1 << 30)
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids)
     passages = tokens.unfold(0, LENGTH, LENGTH)
     for name in arguments.experiments:

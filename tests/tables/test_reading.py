@@ -154,11 +154,11 @@ def test_a_suspect_row_is_reported(read, content, table, notice):
     assert [notice in message for message in read.notices] == [True]
 
 
-def test_the_encoding_is_settled_by_the_last_byte(read, monkeypatch):
+def test_the_encoding_is_checked_to_the_last_byte(read, monkeypatch):
     monkeypatch.setattr("normkit.tables.text._CHUNK", 63)
     rows = [["a", "b"], *[["1", "plain"]] * 3000, ["2", "café"]]
-    assert read(saved(rows).encode("cp1252")) == rows
-    assert "1252" in read.notices[0]
+    with pytest.raises(NormkitError, match="line 3,002 is not UTF-8"):
+        read(saved(rows).encode("cp1252"))
     rows[1:] = [["é", "€€"]] * 100  # characters that straddle chunks
     assert (read(saved(rows)), read.notices) == (rows, [])
 

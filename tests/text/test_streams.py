@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from normkit.errors import FileError
 from normkit.tables import limits
 from normkit.tables.lines import read_lines
 from normkit.terms import link_file
@@ -50,28 +51,41 @@ def test_files_and_standard_input_read_alike(command, piped, encoding, pack):
     Path("in.txt").write_bytes(data := pack(TEXT.encode(encoding)))
     for source in ("in.txt", "-", ""):
         piped(data)
-        status, text, notice = command(f"{LEXICON} {source}")
-        assert (status, text, "cp1252" in notice) == (0, CANONICAL, encoding == "cp1252")
+        option = "--encoding cp1252" * (encoding == "cp1252")
+        assert command(f"{LEXICON} {source} {option}") == (0, CANONICAL, "")
 
 
 class Trickle(io.BytesIO):
-    def read1(self, size):
-        return super().read1(3)
+    def readinto(self, buffer):
+        return super().readinto(memoryview(buffer)[:3])
 
 
 @settings(max_examples=100)
 @given(st.text("ab\r\né中", max_size=20), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_a_stream_has_the_same_lines_however_it_arrives(text, encoding):
-    lines = read_lines(Trickle(text.encode(encoding)), notify=pytest.fail)
+    lines = read_lines(Trickle(text.encode(encoding)))
     expected = list(enumerate(text.splitlines(keepends=True), 1))
     assert [(number, line + end) for number, line, end in lines] == expected
 
 
 def test_a_streams_encoding_may_show_late():
-    notices = []
-    lines = read_lines(Trickle("one\ntwo\nthe café\n".encode("cp1252")), notify=notices.append)
-    assert [line.text for line in lines] == ["one", "two", "the café"]
-    assert "after line 2" in notices[0]
+    with pytest.raises(FileError, match="Standard input, line 3 is not UTF-8"):
+        list(read_lines(Trickle("one\ntwo\nthe café\n".encode("cp1252"))))
+
+
+def test_each_file_has_its_own_encoding(command):
+    Path("in.csv").write_bytes("job\nповар\n".encode("cp1251"))  # noqa: RUF001
+    Path("jobs.csv").write_text("id,name\n1,повар\n2,café\n", "utf-8")
+    Path("more.csv").write_bytes("text,id\nbistró,2\n".encode("cp1252"))
+    link = "link in.csv --vocabulary jobs.csv --examples more.csv --encoder none -o out.csv"
+    assert "pass --encoding cp1252" in command(link)[2]
+    assert "pass --encoding more.csv=cp1252" in command(f"{link} --encoding cp1251")[2]
+    assert command(f"{link} --encoding cp1251 --encoding ./more.csv=cp1252")[0] == 0
+    assert "повар,1,повар" in Path("out.csv").read_text("utf-8")
+
+    Path("rules.toml").write_bytes('[classes.job]\n"café" = ["повар"]'.encode("utf-16-le"))
+    arguments = "in.csv --rules rules.toml --encoding rules.toml=utf-16-le --encoding cp1251"
+    assert command(f"text lexicon {arguments}") == (0, "job\ncafé\n", "")
 
 
 def test_output_and_edits_go_to_files(command, piped):

@@ -55,7 +55,7 @@ def norm_tweaking(
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     original = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-    texts = (read_text(p, limit=1 << 26, notify=print) for p in data.files(folder, data.TEXT))
+    texts = (read_text(p, limit=1 << 26) for p in data.files(folder, data.TEXT))
     valid, test = (torch.tensor(tokenizer(text, verbose=False).input_ids) for text in texts)
     calibration, choice, test = map(windows, (*valid.chunk(2), test), counts)
     quantize = functools.partial(round_weights, bits=bits)

@@ -121,7 +121,7 @@ def errors(quantize: Quantizer, blocks: list[Tensor], weights: list[Tensor]) -> 
 @torch.no_grad()
 def quantization_error(folder: Path, seeds: int) -> Findings:
     findings, rows = Findings(), [*nsn_rows(), *quest_rows()]
-    text = read_text(data.files(folder, data.TEXT)[-1], limit=1 << 30, notify=print)
+    text = read_text(data.files(folder, data.TEXT)[-1], limit=1 << 30)
     with Progress(seeds * len(rows), visible=True) as bar:
         for seed in range(seeds):
             blocks, weights = tensors_of(text, seed)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Model, Quiet, TrustRemoteCode
+from normkit.cli.options import Encoding, Model, Quiet, TrustRemoteCode
 from normkit.errors import FileError, OptionError
 
 
@@ -31,6 +31,7 @@ def diagnose(
     length: Annotated[int, typer.Option(min=2, help="Tokens a sequence.")] = 128,
     batch_size: Annotated[int, typer.Option(min=1, help="Sequences or images a batch.")] = 4,
     batches: Annotated[int, typer.Option(min=1, help="The most batches to run.")] = 8,
+    encoding: Encoding = None,
     quiet: Quiet = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
@@ -52,8 +53,7 @@ def diagnose(
     from normkit.report import terminal
     from normkit.rewrite import pretrained, serialization
 
-    notes: list[str] = []
-    content = load_text(text, notes.append) if text else None
+    content = load_text(text, encoding) if text else None
     paths = list_images(images) if images else None
     if not quiet:
         terminal.say(f"Loading {model}")
@@ -64,7 +64,7 @@ def diagnose(
     limits = Limits(length, batch_size, batches)
     data = batches_for(network, content, paths, limits, labels=loss)
     diagnosis = diagnostics.diagnose(network, data, progress=not quiet)
-    diagnosis.notes += [*notes, *data.notes]
+    diagnosis.notes += data.notes
 
     if output:
         is_json = output.name.lower().removesuffix(".gz").endswith(".json")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from normkit.cli.options import HeaderRow, Quotes, Separator, Sheet, TableEncoding, option
+from normkit.cli.options import Encoding, HeaderRow, Quotes, Separator, Sheet, option
 
 _MATCHING, _OUTPUT = "Matching", "Output"
 
@@ -68,7 +68,7 @@ def link(
     sheet: Sheet = None,
     separator: Separator = None,
     header_row: HeaderRow = None,
-    encoding: TableEncoding = None,
+    encoding: Encoding = None,
     quotes: Quotes = None,
 ) -> None:
     """Link a column of messy terms to a vocabulary.
@@ -97,7 +97,8 @@ def link(
         threshold=threshold,
         parts=parts,
         prefix=prefix,
-        layout=Layout(separator, quotes, encoding, sheet, header_row),
+        layout=Layout(separator, quotes, sheet=sheet, header_row=header_row),
+        encoding=encoding,
         overwrite=overwrite,
         progress=not quiet,
         notify=terminal.say,

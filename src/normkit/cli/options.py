@@ -16,11 +16,19 @@ TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Encoding = Annotated[
+    list[str] | None,
+    option(
+        "Of an input that is not UTF-8: cp1252. Repeat it as FILE=NAME for any other file.",
+        None,
+        "[FILE=]NAME",
+        "--encoding",
+    ),
+]
 
 Sheet = Annotated[str | None, option("By name or number.", _READING, "NAME")]
 Separator = Annotated[str | None, option("A character, tab or none.", _READING)]
 HeaderRow = Annotated[int | None, option("From 1; 0 if there is no header.", _READING, "ROW")]
-TableEncoding = Annotated[str | None, option("As in cp1250.", _READING, "NAME")]
 Quotes = Annotated[
     bool | None, option("Whether cells are quoted.", _READING, None, "--quotes/--no-quotes")
 ]

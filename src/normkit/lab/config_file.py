@@ -13,7 +13,7 @@ from normkit.tables.text import read_text
 def read_config(path: Path) -> dict[str, Any]:
     """Return the settings in a TOML file. Its paths are relative to that file."""
     try:
-        document = tomllib.loads(read_text(path, limit=1 << 20, notify=lambda notice: None))
+        document = tomllib.loads(read_text(path, limit=1 << 20))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise FileError(f"{path} is not valid TOML: {error}.") from None
     values = {name.replace("-", "_"): value for name, value in document.items()}

@@ -50,7 +50,7 @@ def read_configuration(name: str) -> dict[str, Any]:
                 f"the hub, such as openai-community/gpt2, a model's folder, or its {_CONFIG_FILE}."
             ) from error
     file = path / _CONFIG_FILE if path.is_dir() else path
-    text = read_text(file, limit=_MOST_CONFIG_BYTES, notify=lambda notice: None)
+    text = read_text(file, limit=_MOST_CONFIG_BYTES)
     try:
         # Strict JSON has no Infinity, and this is how transformers writes it.
         configuration = json.loads(text, parse_constant=lambda word: {"__float__": word})

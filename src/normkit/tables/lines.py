@@ -1,21 +1,17 @@
 """The lines of a file or of a stream, each with its number and its own line end."""
 
 import contextlib
-import re
+import io
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from normkit.tables import limits
-from normkit.tables.layout import Notify, UnclearFileError
-from normkit.tables.text import TextFile, explaining_failures
+from normkit.tables.decoding import Encoding, decode
+from normkit.tables.text import TextFile, explaining_failures, split_lines, unpacked_chunks
 
 STREAM = "Standard input"
-_CHUNK = 1 << 16
-_WIDEST_CHARACTER = 4  # bytes
-_NOT_PLAIN = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]|^%PDF-\d")
 
 
 class Line(NamedTuple):
@@ -26,68 +22,27 @@ class Line(NamedTuple):
     end: str
 
 
-def read_lines(
-    source: Path | IO[bytes], *, notify: Notify, encoding: str | None = None
-) -> Iterator[Line]:
-    """Yield the lines of a file or of standard input, which may be whatever a TextFile may be."""
-    try:
-        if isinstance(source, Path):
-            lines = TextFile(source, notify=notify, encoding=encoding).lines()
-        else:
-            lines = _streamed(source, encoding, notify)
-        for number, line in enumerate(lines, 1):
-            text = line.rstrip("\r\n")
-            yield Line(number, text, line[len(text) :])
-    except UnclearFileError as error:
-        raise UnclearFileError(f"{error} Or pass --encoding.", error.option) from None
+def read_lines(source: Path | IO[bytes], *, encoding: Encoding = None) -> Iterator[Line]:
+    """Yield the lines of a file, or of standard input as they arrive. Either may be gzipped."""
+    if isinstance(source, Path):
+        lines = TextFile(source, encoding=encoding).lines()
+    else:
+        lines = split_lines(decode(_chunks(source), Path(STREAM), encoding), Path(STREAM))
+    for number, line in enumerate(lines, 1):
+        text = line.rstrip("\r\n")
+        yield Line(number, text, line[len(text) :])
 
 
-def _streamed(stream: IO[bytes], encoding: str | None, notify: Notify) -> Iterator[str]:
-    """Pass on plain UTF-8 as it comes. Anything else can only be told from all of its bytes."""
-    pending, passed, foreign = bytearray(), 0, False
-    read = getattr(stream, "read1", stream.read)
-    while encoding is None:
-        with explaining_failures(Path(STREAM)):
-            chunk = read(_CHUNK)
-        pending += chunk
-        if chunk and b"\n" not in chunk and b"\r" not in chunk:
-            if len(pending) > _WIDEST_CHARACTER * limits.LINE_CHARACTERS:
-                raise limits.overlong_line(STREAM, passed + 1)
-            continue
-        # A last \r may be half of a line end.
-        cut = max(pending.rfind(b"\n"), pending.rfind(b"\r", 0, -1)) + 1 if chunk else len(pending)
-        if not _is_plain(whole := bytes(pending[:cut])):
-            break
-        for data in whole.splitlines(keepends=True):
-            passed += 1
-            if len(line := data.decode().lstrip("\ufeff")) > limits.LINE_CHARACTERS:
-                raise limits.overlong_line(STREAM, passed)
-            if line:
-                yield line
-        if not chunk:
-            return
-        del pending[:cut]
-        foreign = foreign or not whole.isascii()
-    name = f"{STREAM} after line {passed:,}" if passed else STREAM
-    with spooled(stream, bytes(pending)) as rest:
-        encoding = "utf-8" if foreign else encoding
-        yield from TextFile(rest, notify=notify, encoding=encoding, name=name).lines()
+def _chunks(stream: Any) -> Iterator[bytes]:
+    with explaining_failures(Path(STREAM)):
+        yield from unpacked_chunks(stream if hasattr(stream, "peek") else io.BufferedReader(stream))
 
 
 @contextlib.contextmanager
-def spooled(stream: IO[bytes], start: bytes = b"") -> Iterator[Path]:
-    """Yield a temporary copy of standard input, of which ``start`` was read already."""
+def spooled(stream: IO[bytes]) -> Iterator[Path]:
+    """Yield a temporary copy of standard input."""
     with tempfile.TemporaryDirectory(prefix="normkit-") as folder:
         copy = Path(folder, "piped.csv")  # as a table, it is taken to have a header
         with explaining_failures(Path(STREAM)), copy.open("wb") as file:
-            file.write(start)
             shutil.copyfileobj(stream, file)
         yield copy
-
-
-def _is_plain(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return not _NOT_PLAIN.search(data)

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from normkit.errors import FileError
+from normkit.tables.decoding import Encoding
 from normkit.tables.delimited import open_delimited
 from normkit.tables.jsonl import open_jsonl
 from normkit.tables.layout import (
@@ -28,6 +29,7 @@ def read_table(
     path: str | os.PathLike[str],
     layout: Layout | None = None,
     *,
+    encoding: Encoding = None,
     expected: Expected = (),
     notify: Notify = warnings.warn,
 ) -> TableFile:
@@ -39,13 +41,14 @@ def read_table(
         path: The file. A pipe works too, for the text formats.
         layout: What the user said about the file. If it is given, the message for an ambiguous
             file also names the command-line option that would settle it.
+        encoding: Of a text format, unless ``layout`` has one.
         expected: Sets of column names, such as ``[("id", "name")]``. A sheet, separator and header
             row that show one of the sets are preferred to any other.
         notify: Is told, once, of each guess that the user should know about.
     """
     notify, given = functools.cache(notify), layout or Layout()
     try:
-        source = _open(Path(path), given, expected, notify)
+        source = _open(Path(path), given, given.encoding or encoding, expected, notify)
         return TableFile(source, given.header_row, expected, notify)
     except UnclearFileError as error:
         if layout is None:
@@ -58,7 +61,9 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _open(path: Path, layout: Layout, expected: Expected, notify: Notify) -> Source:
+def _open(
+    path: Path, layout: Layout, encoding: Encoding, expected: Expected, notify: Notify
+) -> Source:
     start, suffix = b"", suffix_of(path)
     with explaining_failures(path):
         if not path.is_fifo():
@@ -73,7 +78,7 @@ def _open(path: Path, layout: Layout, expected: Expected, notify: Notify) -> Sou
         return open_xlsx(path, layout.sheet, expected, notify)
     if start == b"PAR1\x15" or suffix == ".parquet":
         return open_parquet(path)
-    file = TextFile(path, notify=notify, encoding=layout.encoding)
+    file = TextFile(path, encoding=encoding)
     first = next(filter(str.strip, file.lines()), None)
     if first is None:
         raise empty_file(path)

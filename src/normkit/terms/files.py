@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from normkit.errors import FileError
 from normkit.tables.cells import Row, cell_text
+from normkit.tables.decoding import Encoding
 from normkit.tables.layout import Notify
 from normkit.tables.reading import read_table
 from normkit.tables.table import TableFile
@@ -21,14 +22,16 @@ _ESCO_LISTS = ("altLabels", "hiddenLabels")
 _ESCO_BREAK = re.compile(r"[\r\n]| \| ")
 
 
-def read_vocabulary(path: File, *, notify: Notify = warnings.warn) -> list[tuple[str, str]]:
+def read_vocabulary(
+    path: File, *, encoding: Encoding = None, notify: Notify = warnings.warn
+) -> list[tuple[str, str]]:
     """Return a vocabulary file's ``(id, name)`` rows, one for each alias.
 
     The file has the columns ``id`` and ``name``, or is ESCO's CSV download: ``conceptUri``,
     ``preferredLabel``, and ``altLabels`` and ``hiddenLabels`` with one alias a line. In a
     list of names alone, as plain lines or the one column ``name``, each is its own id.
     """
-    table = read_table(path, expected=_VOCABULARY_HEADERS, notify=notify)
+    table = read_table(path, expected=_VOCABULARY_HEADERS, encoding=encoding, notify=notify)
     if len(table.columns) > 1:
         id_at, name_at = _find_pair(table, _VOCABULARY_HEADERS, "a vocabulary")
     elif 0 in (table.find("name"), table.find("text")):
@@ -68,6 +71,7 @@ def read_examples(
     texts: Sequence[str] = (),
     ids: Sequence[str] = (),
     contexts: Sequence[str] = (),
+    encoding: Encoding = None,
     notify: Notify = warnings.warn,
 ) -> list[tuple[str, str, str]]:
     """Return a file's labelled ``(text, id, context)`` rows, without those that lack text or id.
@@ -77,7 +81,7 @@ def read_examples(
     """
     # Beside a gold column, "id" is the row's own number, so the given names come first.
     headers = [(text, id_) for id_ in (*ids, "id") for text in ("text", *texts)]
-    table = read_table(path, expected=headers, notify=notify)
+    table = read_table(path, expected=headers, encoding=encoding, notify=notify)
     text_at, id_at = _find_pair(table, headers, "a file of examples", shown=("text", "id"))
     context_at = next((i for i in map(table.find, (*contexts, "context")) if i is not None), None)
     examples = [row for row in labelled_rows(table, text_at, id_at, context_at) if row[0]]

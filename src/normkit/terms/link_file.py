@@ -10,6 +10,7 @@ from normkit.errors import FileError, OptionError
 from normkit.report.terminal import Progress
 from normkit.tables import Layout
 from normkit.tables.cells import Row, batched
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.layout import Notify
 from normkit.tables.reading import read_table
 from normkit.tables.writing import check_output, write_table
@@ -41,6 +42,7 @@ def link_file(
     parts: bool = False,
     prefix: str = "match",
     layout: Layout | None = None,
+    encoding: Encoding = None,
     overwrite: bool = False,
     progress: bool = True,
     notify: Notify = warnings.warn,
@@ -65,6 +67,7 @@ def link_file(
         parts: Add a column with the ids of a composite's parts.
         prefix: What the new columns' names start with.
         layout: How to read the input, where that cannot be worked out.
+        encoding: For files that are not UTF-8: a name for the input, or names by path.
         overwrite: Replace ``output``, unless it is one of the inputs.
         progress: Show the progress of long work on standard error.
         notify: Is told of each guess about a file.
@@ -73,14 +76,15 @@ def link_file(
     if check_int("The number of matches", k) > MOST_MATCHES:
         raise OptionError(f"The number of matches must be from 1 to {MOST_MATCHES}, not {k}.")
     threshold = None if threshold is None else check_fraction("threshold", threshold)
-    prepare = Preparer(pipeline, notify)
+    encoding, encodings = split_encodings(encoding, path)
+    prepare = Preparer(pipeline, encodings)
     inputs = [file for file in (path, vocabulary, examples, backup) if file is not None]
     check_output(output, overwrite=overwrite, inputs=[*inputs, *prepare.files])
 
     named = [name for name in (column, context, gold) if name and not name.isdecimal()]
     with Progress(None, visible=progress) as bar:
         bar.update(0, f"Reading {path}")
-        table = read_table(path, layout, expected=[named], notify=notify)
+        table = read_table(path, layout, encoding=encoding, expected=[named], notify=notify)
     context_at, gold_at = (None if name is None else table.index(name) for name in (context, gold))
     text_at = term_column(table, column, {context_at, gold_at}, notify)
     added = match_columns(table, prefix, k, parts=parts)
@@ -89,10 +93,12 @@ def link_file(
     def names(*indices: int | None) -> list[str]:
         return [table.columns[index].name for index in indices if index is not None]
 
-    aliases = prepare.aliases(read_vocabulary(vocabulary, notify=notify))
+    aliases = prepare.aliases(read_vocabulary(vocabulary, encoding=encodings, notify=notify))
     known = dict(aliases)
     if backup is not None:
-        options["backup"] = prepare.aliases(read_vocabulary(backup, notify=notify))
+        options["backup"] = prepare.aliases(
+            read_vocabulary(backup, encoding=encodings, notify=notify)
+        )
         _check_ids([id_ for id_, _ in options["backup"]], known, str(backup), notify)
     if examples is not None:
         options["examples"] = read_examples(
@@ -100,6 +106,7 @@ def link_file(
             texts=names(text_at),
             ids=[*names(gold_at), f"{prefix}_id"],
             contexts=names(context_at),
+            encoding=encodings,
             notify=notify,
         )
         _check_ids([id_ for _, id_, _ in options["examples"]], known, str(examples), notify)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from normkit.errors import InputError, OptionError
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.terms.inputs import as_text, key_of
 from normkit.text import Step, load_pipeline
 
@@ -17,9 +17,11 @@ _CACHED_CHARACTERS = 200
 class Preparer:
     """A pipeline, its file or None, as a function from a term to the text that is linked."""
 
-    def __init__(self, pipeline: Step | str | os.PathLike[str] | None, notify: Notify) -> None:
+    def __init__(
+        self, pipeline: Step | str | os.PathLike[str] | None, encoding: Encoding = None
+    ) -> None:
         if isinstance(pipeline, str | os.PathLike):
-            pipeline = load_pipeline(pipeline, notify=notify)
+            pipeline = load_pipeline(pipeline, encoding=encoding)
         if not isinstance(pipeline, Step | None):
             raise OptionError(f"pipeline is a file or a Step, not {type(pipeline).__name__}.")
         self.files: Sequence[Path] = getattr(pipeline, "files", ())

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import normkit.text
 from normkit.errors import NormkitError, unknown
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.text.lexicon.step import EXAMPLE
 from normkit.text.rules_file import Place, RulesFile
 from normkit.text.steps import Pipeline, Step
@@ -40,13 +39,14 @@ class FilePipeline(Pipeline):
         self.files = tuple(files)
 
 
-def load_pipeline(path: str | os.PathLike[str], *, notify: Notify = warnings.warn) -> FilePipeline:
+def load_pipeline(path: str | os.PathLike[str], *, encoding: Encoding = None) -> FilePipeline:
     """Read a list of ``[[steps]]``, each with a ``name`` and its options.
 
-    Paths in the file start from its own folder. ``notify`` is told of a guessed encoding.
+    Paths in the file start from its own folder. ``encoding`` is for files that are not UTF-8:
+    a name for this one, or names by path for it and its lexicons.
     """
     path = Path(path)
-    rules = RulesFile.read(path, notify)
+    rules = RulesFile.read(path, encoding)
     rules.expect_keys((), rules.content, ("format_version", "steps"))
     tables = rules.content.get("steps")
     if not (isinstance(tables, list) and 0 < len(tables) <= MOST_STEPS):
@@ -68,7 +68,7 @@ def load_pipeline(path: str | os.PathLike[str], *, notify: Notify = warnings.war
         files += [argument for argument in arguments if isinstance(argument, Path)]
         options = {name: table[name] for name in kind.optional if name in table}
         if table["name"] == "lexicon":
-            options["notify"] = notify
+            options["encoding"] = split_encodings(encoding, None)[1]
         try:
             steps.append(_maker(kind)(*arguments, **options))
         except NormkitError as error:

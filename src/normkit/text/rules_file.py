@@ -3,13 +3,12 @@
 import json
 import re
 import tomllib
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from normkit.errors import FileError, OptionError, unknown
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.tables.text import read_text
 
 Place: TypeAlias = tuple[str | int, ...]  # the keys and list indices that lead to a value
@@ -44,8 +43,8 @@ class RulesFile:
             self.check()
 
     @classmethod
-    def read(cls, path: Path, notify: Notify = warnings.warn) -> Self:
-        source = read_text(path, limit=MOST_BYTES, notify=notify)
+    def read(cls, path: Path, encoding: Encoding = None) -> Self:
+        source = read_text(path, limit=MOST_BYTES, encoding=encoding)
         try:
             _refuse_deep_keys(source)
             return cls(tomllib.loads(source), str(path), source)

@@ -28,7 +28,7 @@ def save_model(
 @contextlib.contextmanager
 def loading_model(path: str | os.PathLike[str], kind: str) -> Iterator[dict[str, Any]]:
     """Yield what was saved. Whatever the reader then finds amiss is reported as damage."""
-    text = read_text(Path(path), limit=_LIMIT, notify=lambda _: None)
+    text = read_text(Path(path), limit=_LIMIT)
     with reporting_damage(path, f"Get a whole copy of the {kind}, or learn it again."):
         stored = json.loads(text)
         if not isinstance(stored, dict) or not {"format_version", "kind"} <= stored.keys():

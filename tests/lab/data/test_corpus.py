@@ -36,7 +36,7 @@ TEXT = f"{token_file._built_in_text()[:30_000]}{UNSPACED} The end."
 )
 def test_pieces_may_end_anywhere(tmp_path, monkeypatch, text, encoding, piece, packed):
     assume(text.strip())
-    monkeypatch.setattr("normkit.tables.text._PIECE", piece)
+    monkeypatch.setattr("normkit.tables.text._CHUNK", piece)
     path, content = tmp_path / "text.txt", text.encode(encoding)
     path.write_bytes(gzip.compress(content) if packed else content)
     whole = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
@@ -59,7 +59,7 @@ def test_batches_are_windows_of_the_joined_splits(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
-    for name in ("tables.text._PIECE", "tables.text._CHUNK", "lab.corpus._OVERLAP_BYTES"):
+    for name in ("tables.text._CHUNK", "lab.data.corpus._OVERLAP_BYTES"):
         monkeypatch.setattr(f"normkit.{name}", 1 << 14)
     path = tmp_path / "one-line.txt"
     path.write_bytes(b"many words " * 400_000)
@@ -79,16 +79,17 @@ def test_a_large_text_is_tokenized_once_unless_it_changes(tmp_path, monkeypatch)
     path, writes, real = tmp_path / "text.txt", [], token_file._write
     monkeypatch.setattr(token_file, "_write", lambda *both: writes.append(1) or real(*both))
 
-    def read():
-        ids, _, notices = token_file.read_tokens([path], Tokenizer(), tmp_path / "kept", False)
-        return ids.tobytes().decode(), len(notices), len(writes)
+    def read(encoding="cp1252"):
+        ids, _ = token_file.read_tokens([path], Tokenizer(), tmp_path / "kept", False, encoding)
+        return ids.tobytes().decode(), len(writes)
 
     path.write_bytes("a small café".encode("cp1252"))
-    assert read() == read() == ("a small café\n", 1, 1)
+    assert read() == read() == ("a small café\n", 1)
     path.write_bytes("a large café".encode("cp1252"))
-    assert read() == ("a large café\n", 1, 2)
+    assert read() == ("a large café\n", 2)
     (tmp_path / "kept" / "tokens.bin").write_bytes(b"a la")
-    assert read() == ("a large café\n", 1, 3)
+    assert read() == ("a large café\n", 3)
+    assert read("cp1251") == ("a large cafй\n", 4)
 
 
 def trained(kind, path, size=400):

@@ -91,7 +91,7 @@ def test_a_default_order_yields_to_the_cells_and_a_columns_own_does_not(values):
 
 
 @pytest.mark.parametrize(
-    "data", [ORDERS.encode("utf-16"), gzip.compress(ORDERS.replace("\n", "\r\n").encode("cp1252"))]
+    "data", [ORDERS.encode("utf-16"), gzip.compress(ORDERS.replace("\n", "\r\n").encode())]
 )
 def test_standard_input(command, monkeypatch, data):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
+from normkit.cli.options import Encoding, Quiet
 from normkit.cli.text.fold import Language
-from normkit.cli.text.options import Encoding, Output, Overwrite
+from normkit.cli.text.options import Output, Overwrite
 
 
 def evaluate_fold(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
-from normkit.cli.text.options import Edits, Encoding, Output, Overwrite, Source
+from normkit.cli.options import Encoding, Quiet
+from normkit.cli.text.options import Edits, Output, Overwrite, Source
 
 Language = Annotated[
     str,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from normkit.cli.options import HeaderRow, Quiet, Quotes, Separator, Sheet
-from normkit.cli.text.options import Encoding, ModelOutput, Output, Overwrite, Seed
+from normkit.cli.options import Encoding, HeaderRow, Quiet, Quotes, Separator, Sheet
+from normkit.cli.text.options import ModelOutput, Output, Overwrite, Seed
 from normkit.errors import FileError, OptionError
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ def learn_keyphrases(
 
     check_model_output(output, overwrite=overwrite, inputs=[table])
     extractor = KeyphraseExtractor(light_filter=light_filter, coreference=coreference)
-    layout = Layout(separator, quotes, encoding, sheet, header_row)
-    with Streams(table, output, overwrite=overwrite).table(layout, [(column, gold)]) as rows:
+    layout = Layout(separator, quotes, sheet=sheet, header_row=header_row)
+    with Streams(table, output, None, encoding, overwrite).table(layout, [(column, gold)]) as rows:
         extractor.fit(labelled_documents(rows, column, gold), seed=seed, progress=not quiet)
     extractor.save(output, overwrite=overwrite)
     terminal.tell(f"Learned from {extractor.documents:,} of {len(rows):,} documents: {output}")
@@ -113,7 +113,7 @@ def keyphrases(
     if column is None:
         _of_document(extractor, top_k, streams)
         return
-    layout = Layout(separator, quotes, encoding, sheet, header_row)
+    layout = Layout(separator, quotes, sheet=sheet, header_row=header_row)
     with streams.table(layout, [(column,)]) as table:
         _of_table(extractor, top_k, streams, table, table.index(column))
 

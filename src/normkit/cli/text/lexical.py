@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
+from normkit.cli.options import Encoding, Quiet
 from normkit.cli.text.options import (
     Edits,
-    Encoding,
     ModelOutput,
     Output,
     Overwrite,
@@ -45,6 +44,7 @@ def learn_lexical(
     """Learn to correct slang and misspellings, from tokens with their normal forms."""
     from normkit.cli.text.streaming import check_model_output
     from normkit.report import terminal
+    from normkit.tables.decoding import split_encodings
     from normkit.text import LexicalNormalizer
     from normkit.text.lexical.words import read_words
 
@@ -52,7 +52,8 @@ def learn_lexical(
         raise OptionError("A model has one word list. Give --wordfreq or --words.")
     check_model_output(output, overwrite=overwrite, inputs=[*pairs, *filter(None, [words])])
     posts = [post for path in pairs for post in _read_pairs(path, encoding)]
-    normalizer = LexicalNormalizer(read_words(words, notify=terminal.say) if words else wordfreq)
+    others = split_encodings(encoding, None)[1]
+    normalizer = LexicalNormalizer(read_words(words, encoding=others) if words else wordfreq)
     normalizer.fit(posts, seed=seed, progress=not quiet).save(output, overwrite=overwrite)
     changed = [raw != normal for post in posts for raw, normal in post]
     terminal.tell(
@@ -115,12 +116,11 @@ def evaluate_lexical(
     terminal.show(Table(header, [[f"{scores.tokens:,}", *cells]], numeric=range(len(header))))
 
 
-def _read_pairs(path: Path, encoding: str | None) -> list[list[tuple[str, str]]]:
-    from normkit.report import terminal
+def _read_pairs(path: Path, encoding: list[str] | None) -> list[list[tuple[str, str]]]:
     from normkit.text import read_token_pairs
 
     source = sys.stdin.buffer if path == Path("-") and sys.stdin else path
-    return read_token_pairs(source, encoding=encoding, notify=terminal.say)
+    return read_token_pairs(source, encoding=encoding)
 
 
 def _write_pairs(normalizer: "LexicalNormalizer", streams: "Streams") -> None:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
-from normkit.cli.text.options import Edits, Encoding, Output, Overwrite, Source
+from normkit.cli.options import Encoding, Quiet
+from normkit.cli.text.options import Edits, Output, Overwrite, Source
 
 Rules = Annotated[
     str,
@@ -24,11 +24,10 @@ def lexicon(
 ) -> None:
     """Rewrite synonyms and patterns to their canonical forms, and drop fillers."""
     from normkit.cli.text.streaming import Streams
-    from normkit.report.terminal import say
     from normkit.text.lexicon.step import Lexicon, rules_path
 
     streams = Streams(source, output, edits, encoding, overwrite, quiet, [rules_path(rules)])
-    streams.normalize(Lexicon.load(rules, notify=say))
+    streams.normalize(Lexicon.load(rules, encoding=streams.other_encodings))
 
 
 def parse(
@@ -41,12 +40,11 @@ def parse(
 ) -> None:
     """Find a lexicon's commands and their slots. Each line becomes one JSON object."""
     from normkit.cli.text.streaming import Streams
-    from normkit.report.terminal import say
     from normkit.tables.jsonl import json_line
     from normkit.text.lexicon.step import Lexicon, rules_path
 
     streams = Streams(source, output, None, encoding, overwrite, quiet, [rules_path(rules)])
-    parser = Lexicon.load(rules, notify=say)
+    parser = Lexicon.load(rules, encoding=streams.other_encodings)
     with streams.writing() as write, streams.lines() as lines:
         for line in lines:
             text, found, unparsed = parser.parse(line.text)

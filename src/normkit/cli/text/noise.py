@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
-from normkit.cli.text.options import Encoding, Output, Overwrite, Source
+from normkit.cli.options import Encoding, Quiet
+from normkit.cli.text.options import Output, Overwrite, Source
 
 
 def noise(
@@ -40,7 +40,7 @@ def noise(
     path = Path(table)
     is_file = table not in TABLES and (bool(path.suffix) or path.exists())
     streams = Streams(source, output, None, encoding, overwrite, quiet, inputs=[path] * is_file)
-    stand_ins = read_stand_ins(path, terminal.say) if is_file else table
+    stand_ins = read_stand_ins(path, streams.other_encodings) if is_file else table
     changed = False
     with streams.writing() as write, streams.lines() as lines:
         sentences = (line.text for line in lines)

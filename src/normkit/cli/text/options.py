@@ -19,10 +19,6 @@ Edits = Annotated[
     Path | None,
     typer.Option("--edits", metavar="FILE", help="Record every change here, as JSON Lines."),
 ]
-Encoding = Annotated[
-    str | None,
-    typer.Option("--encoding", metavar="NAME", help="Of the input, if it is unclear: cp1257."),
-]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files.")]
 ModelOutput = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="The model: .json or .json.gz.")

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import Quiet
-from normkit.cli.text.options import Edits, Encoding, Output, Overwrite, Source
+from normkit.cli.options import Encoding, Quiet
+from normkit.cli.text.options import Edits, Output, Overwrite, Source
 
 
 def run(
@@ -20,8 +20,8 @@ def run(
 ) -> None:
     """Run several steps in order. Their edits point into the original text."""
     from normkit.cli.text.streaming import Streams
-    from normkit.report.terminal import say
+    from normkit.tables.decoding import split_encodings
     from normkit.text import load_pipeline
 
-    steps = load_pipeline(pipeline, notify=say)
+    steps = load_pipeline(pipeline, encoding=split_encodings(encoding, source)[1])
     Streams(source, output, edits, encoding, overwrite, quiet, steps.files).normalize(steps)

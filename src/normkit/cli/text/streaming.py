@@ -30,6 +30,7 @@ from normkit.errors import FileError, InputError
 from normkit.report import terminal
 from normkit.report.table import printable
 from normkit.tables import Layout
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.jsonl import recording
 from normkit.tables.layout import Expected
 from normkit.tables.lines import STREAM, Line, read_lines, spooled
@@ -49,12 +50,13 @@ class Streams:
     """Where a subcommand reads and writes. Making one checks that the outputs can be written.
 
     ``inputs`` are the other files that it reads, such as rules, which no output may replace.
+    Their readers take ``other_encodings``.
     """
 
     source: Path | None = None
     output: Path | None = None
     edits: Path | None = None
-    encoding: str | None = None
+    encoding: Encoding = None
     overwrite: bool = False
     quiet: bool = False
     inputs: Sequence[Path] = ()
@@ -62,6 +64,7 @@ class Streams:
     def __post_init__(self) -> None:
         self.source = None if self.source == _DASH else self.source
         self.output = None if self.output == _DASH else self.output
+        self.encoding, self.other_encodings = split_encodings(self.encoding, self.source)
         if not (self.source or sys.stdin) or not (self.output or sys.stdout):
             raise FileError("Standard input or output is closed. Name a file, and give -o FILE.")
         if self.edits == _DASH:
@@ -98,7 +101,7 @@ class Streams:
             nonlocal number
             unshown = 0
             source = self.source or sys.stdin.buffer
-            for line in read_lines(source, encoding=self.encoding, notify=_say_guess):
+            for line in read_lines(source, encoding=self.encoding):
                 number, unshown = line.number, unshown + len(line.text) + 1
                 yield line
                 if unshown > _PROGRESS_CHARACTERS:
@@ -119,7 +122,9 @@ class Streams:
     def table(self, layout: Layout, expected: Expected) -> Iterator[TableFile]:
         """Yield the input as a table. Standard input is copied, since it is read more than once."""
         if self.source and self.source != Path("/dev/stdin"):
-            yield read_table(self.source, layout, expected=expected, notify=terminal.say)
+            yield read_table(
+                self.source, layout, encoding=self.encoding, expected=expected, notify=terminal.say
+            )
             return
         if sys.stdin is None or sys.stdin.isatty():
             raise FileError("There is no table to read. Name a file, or pipe one in.")
@@ -132,7 +137,9 @@ class Streams:
                 terminal.say(renamed(message))
 
             try:
-                yield read_table(copy, layout, expected=expected, notify=notify)
+                yield read_table(
+                    copy, layout, encoding=self.encoding, expected=expected, notify=notify
+                )
             except FileError as error:
                 raise FileError(renamed(error)) from None
 
@@ -174,10 +181,6 @@ def check_model_output(path: Path, *, overwrite: bool, inputs: Sequence[Path]) -
     if path == _DASH:
         raise FileError("A model needs a file of its own. Give -o a file's name.")
     check_destination(path, overwrite=overwrite, inputs=inputs)
-
-
-def _say_guess(notice: str) -> None:
-    terminal.say(f"{notice} If its letters look wrong, pass --encoding, such as cp1257.")
 
 
 def _encoded(text: str) -> bytes:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from normkit.cli.options import HeaderRow, Quiet, Quotes, Separator, Sheet, TableEncoding, option
+from normkit.cli.options import Encoding, HeaderRow, Quiet, Quotes, Separator, Sheet, option
 from normkit.cli.text.options import Edits, Overwrite
 
 _VALUES = "Values: for every column, or for one as COLUMN=VALUE. Each may be repeated"
@@ -75,7 +75,7 @@ def values(
     sheet: Sheet = None,
     separator: Separator = None,
     header_row: HeaderRow = None,
-    encoding: TableEncoding = None,
+    encoding: Encoding = None,
     quotes: Quotes = None,
 ) -> None:
     """Give a table's columns ISO dates, plain decimals, one unit each, and empty blanks.
@@ -100,6 +100,6 @@ def values(
         "examples": examples,
         "threshold": threshold,
     }
-    job = Job(rules, given, keep_units=keep_units)
-    layout = Layout(separator, quotes, encoding, sheet, header_row)
+    job = Job(rules, given, encoding, keep_units=keep_units)
+    layout = Layout(separator, quotes, sheet=sheet, header_row=header_row)
     job.run(table, output, edits, layout, encoder, overwrite, quiet, totals=totals, strict=strict)

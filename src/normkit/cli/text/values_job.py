@@ -11,6 +11,7 @@ from normkit.cli.text.streaming import Streams
 from normkit.errors import OptionError
 from normkit.report import terminal
 from normkit.tables import Layout
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.table import TableFile
 from normkit.tables.writing import check_output
 from normkit.text.values import Settings, normalize_table
@@ -25,9 +26,15 @@ class Job:
     """The rules file's settings, and over them those given as ``VALUE`` or ``COLUMN=VALUE``."""
 
     def __init__(
-        self, rules: Path | None, given: Mapping[str, Sequence[str] | None], *, keep_units: bool
+        self,
+        rules: Path | None,
+        given: Mapping[str, Sequence[str] | None],
+        encoding: Encoding,
+        *,
+        keep_units: bool,
     ) -> None:
-        self._rules = Rules(rules, terminal.say) if rules else None
+        self._encoding, self._others = encoding, split_encodings(encoding, None)[1]
+        self._rules = Rules(rules, self._others) if rules else None
         self._defaults = dict(self._rules.defaults if self._rules else {})
         self._defaults |= {"keep_units": True} if keep_units else {}
         self._given: list[tuple[str, str, Any]] = []
@@ -57,14 +64,14 @@ class Job:
         quiet: bool,
         **options: Any,
     ) -> None:
-        streams = Streams(source, output, edits, overwrite=overwrite, inputs=self._inputs)
+        streams = Streams(source, output, edits, self._encoding, overwrite, inputs=self._inputs)
         if streams.output:
             check_output(streams.output, overwrite=overwrite)
         names = [name for name in self._names if not name.isdecimal()]
         writing = contextlib.nullcontext(streams.output) if streams.output else streams.printing()
         with streams.table(layout, [names]) as table, writing as destination:
             columns: dict[str | int, Settings] = {
-                index + 1: _settings(chosen, encoder, quiet)
+                index + 1: _settings(chosen, encoder, self._others, quiet)
                 for index, chosen in self._by_column(table).items()
             }
             summary = normalize_table(
@@ -100,17 +107,21 @@ def _set(options: dict[str, Any], key: str, value: Any) -> None:
     options[key] = [*options.get(key, ()), *value] if key in _LISTS else value
 
 
-def _settings(options: dict[str, Any], encoder: str | None, quiet: bool) -> Settings:
+def _settings(
+    options: dict[str, Any], encoder: str | None, encoding: Encoding, quiet: bool
+) -> Settings:
     vocabulary, examples, lexicon = (options.pop(key, None) for key in FILE_KEYS)
     if lexicon:
-        options["step"] = normkit.text.Lexicon.load(lexicon, notify=terminal.say)
+        options["step"] = normkit.text.Lexicon.load(lexicon, encoding=encoding)
     if vocabulary or examples:
         from normkit.terms import DEFAULT_ENCODER, Linker
         from normkit.terms.files import read_examples, read_vocabulary
 
-        labelled = examples and read_examples(examples, ids=["name"], notify=terminal.say)
+        labelled = examples and read_examples(
+            examples, ids=["name"], encoding=encoding, notify=terminal.say
+        )
         if vocabulary:
-            aliases = read_vocabulary(vocabulary, notify=terminal.say)
+            aliases = read_vocabulary(vocabulary, encoding=encoding, notify=terminal.say)
             ids = {name: id_ for id_, name in reversed(aliases)} | {id_: id_ for id_, _ in aliases}
             labelled = labelled and [(text, ids.get(id_, id_)) for text, id_, _ in labelled]
         else:

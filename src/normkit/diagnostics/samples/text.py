@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from normkit._model.inputs import summarize
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.errors import FileError
 from normkit.rewrite import pretrained
+from normkit.tables.decoding import Encoding
 from normkit.tables.text import read_text
 
 MAX_TEXT_BYTES = 1 << 26
@@ -43,8 +43,8 @@ stores the parts for spring. The yellow that remains was there all along, but th
 """
 
 
-def load_text(path: Path, notify: Callable[[str], None]) -> str:
-    return read_text(path, limit=MAX_TEXT_BYTES, notify=notify).strip()
+def load_text(path: Path, encoding: Encoding = None) -> str:
+    return read_text(path, limit=MAX_TEXT_BYTES, encoding=encoding).strip()
 
 
 def from_text(model: Any, text: str | None, limits: Limits, labels: bool) -> Batches:

@@ -14,6 +14,7 @@ from normkit.errors import FileError
 from normkit.lab.data.batches import SPLITS, Batch
 from normkit.lab.data.token_file import read_tokens
 from normkit.lab.data.tokenizing import Tokenizer
+from normkit.tables.decoding import Encoding
 
 # The text is cut into tens of equal pieces. Of each ten, one is for tuning and one for validation,
 # so that both splits cover every file from start to end.
@@ -50,6 +51,7 @@ class Corpus:
     Args:
         tokenizer: By default a token is a byte.
         keep_in: A folder for the tokens of large files, so that a resume need not make them again.
+        encoding: Of the files, if they are not UTF-8.
     """
 
     def __init__(
@@ -60,11 +62,12 @@ class Corpus:
         *,
         keep_in: Path | None = None,
         progress: bool = False,
+        encoding: Encoding = None,
     ) -> None:
         tokenizer = tokenizer or Tokenizer()
         self.outputs, self._context, self._dtype = tokenizer.size, context, tokenizer.dtype
         self._sources = [path.name for path in files] or ["Python's language reference"]
-        ids, self._sha256, self.notices = read_tokens(files, tokenizer, keep_in, progress)
+        ids, self._sha256 = read_tokens(files, tokenizer, keep_in, progress, encoding)
         least = _PERIOD * (context + 1)
         if len(ids) < least:
             raise FileError(
@@ -92,7 +95,7 @@ class Corpus:
             "sha256": self._sha256,
             "tokens": {name: len(split) for name, split in self._splits.items()},
             "overlap": self._overlap(),
-            "notices": self.notices,
+            "notices": [],
         }
 
     def _overlap(self) -> float:

@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,6 +19,7 @@ from normkit._files import write_atomically
 from normkit.errors import FileError
 from normkit.lab.data.tokenizing import Tokenizer
 from normkit.report.terminal import Progress
+from normkit.tables.decoding import Encoding
 from normkit.tables.text import TextFile, explaining_failures
 
 IDS_FILE, RECORD_FILE = "tokens.bin", "tokens.json"
@@ -30,32 +31,39 @@ _CHUNK = 1 << 22
 class Tokens(NamedTuple):
     ids: NDArray[Any]
     sha256: str
-    notices: list[str]
 
 
 def read_tokens(
-    files: Sequence[Path], tokenizer: Tokenizer, keep_in: Path | None, progress: bool
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    keep_in: Path | None,
+    progress: bool,
+    encoding: Encoding = None,
 ) -> Tokens:
     """Tokenize files, or without any the built-in text.
 
     The tokens of large files are kept in the folder ``keep_in``, and found there by a later call
     on the same content. Others go to a temporary file without a name, which no kill leaves behind.
     """
-    notices: list[str] = []
     size = sum(map(_size, files))
     with Progress(size or None, visible=progress) as bar:
-        pieces = _text(files, notices.append, bar) if files else [_built_in_text()]
+        pieces = _text(files, encoding, bar) if files else [_built_in_text()]
         arrays = tokenizer.encode(pieces)
         if keep_in is None or size < _WORTH_KEEPING or not all(map(Path.is_file, files)):
             with _writing(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
                 sha256 = _write(arrays, file)
-                return Tokens(_mapped(file, tokenizer), sha256, notices)
+                return Tokens(_mapped(file, tokenizer), sha256)
 
-        origin = [normkit.__version__, tokenizer.fingerprint(), *_digests(files, bar)]
+        origin = [
+            normkit.__version__,
+            tokenizer.fingerprint(),
+            str(encoding),
+            *_digests(files, bar),
+        ]
         with _writing(keep_in):
-            record = _kept(keep_in, origin) or _keep(keep_in, origin, arrays, notices)
+            record = _kept(keep_in, origin) or _keep(keep_in, origin, arrays)
             with (keep_in / IDS_FILE).open("rb") as kept:
-                return Tokens(_mapped(kept, tokenizer), record["sha256"], record["notices"])
+                return Tokens(_mapped(kept, tokenizer), record["sha256"])
 
 
 def _size(path: Path) -> int:
@@ -63,24 +71,16 @@ def _size(path: Path) -> int:
         return path.stat().st_size
 
 
-def _text(files: Sequence[Path], notify: Callable[[str], None], bar: Progress) -> Iterator[str]:
+def _text(files: Sequence[Path], encoding: Encoding, bar: Progress) -> Iterator[str]:
     before = 0
     for path in files:
-        yield from _stripped(_pieces(path, notify, bar, before))
+
+        def on_read(done: int, before: int = before, name: str = path.name) -> None:
+            bar.update(before + done, f"reading {name}, at {done >> 20:,} MiB")
+
+        yield from _stripped(TextFile(path, encoding=encoding, on_read=on_read).pieces())
         yield "\n"
         before += _size(path)
-
-
-def _pieces(path: Path, notify: Callable[[str], None], bar: Progress, before: int) -> Iterator[str]:
-    is_checked = False
-
-    def on_read(done: int) -> None:
-        stage = "reading" if is_checked else "checking the encoding of"
-        bar.update(before + done * is_checked, f"{stage} {path.name}, at {done >> 20:,} MiB")
-
-    file = TextFile(path, notify=notify, on_read=on_read)
-    is_checked = True
-    yield from file.pieces()
 
 
 def _stripped(pieces: Iterable[str]) -> Iterator[str]:
@@ -117,13 +117,11 @@ def _kept(folder: Path, origin: list[str]) -> dict[str, Any] | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads((folder / RECORD_FILE).read_bytes())
         if (record["origin"], record["bytes"]) == (origin, (folder / IDS_FILE).stat().st_size):
-            return {"sha256": str(record["sha256"]), "notices": list(record["notices"])}
+            return {"sha256": str(record["sha256"])}
     return None
 
 
-def _keep(
-    folder: Path, origin: list[str], arrays: Iterable[NDArray[Any]], notices: list[str]
-) -> dict[str, Any]:
+def _keep(folder: Path, origin: list[str], arrays: Iterable[NDArray[Any]]) -> dict[str, Any]:
     """Write the tokens, and last the record that vouches for them."""
     folder.mkdir(exist_ok=True)
     for name in (RECORD_FILE, IDS_FILE):
@@ -132,7 +130,7 @@ def _keep(
         with (folder / IDS_FILE).open("xb") as file:
             sha256 = _write(arrays, file)
             os.fsync(file.fileno())
-            record = {"origin": origin, "bytes": file.tell(), "sha256": sha256, "notices": notices}
+            record = {"origin": origin, "bytes": file.tell(), "sha256": sha256}
     except BaseException:
         (folder / IDS_FILE).unlink(missing_ok=True)
         raise

@@ -18,7 +18,7 @@ def reading(
 ) -> Iterator[dict[str, Any]]:
     """Yield the record in a file, or in a folder's file ``name``. A fault in its use is damage."""
     file = Path(path) / name if Path(path).is_dir() else Path(path)
-    text = read_text(file, limit=1 << 30, notify=lambda notice: None)
+    text = read_text(file, limit=1 << 30)
     try:
         document = json.loads(text)
         check_version(file, document["format_version"], version)

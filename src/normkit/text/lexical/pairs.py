@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, TypeAlias
 
 from normkit.errors import FileError, InputError
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.tables.lines import STREAM, read_lines
 from normkit.tables.text import empty_file
 from normkit.text.composing import composed
@@ -19,10 +18,7 @@ _FORMAT = "a token, a tab and its normal form on each line, and a blank line aft
 
 
 def read_token_pairs(
-    path: str | os.PathLike[str] | IO[bytes],
-    *,
-    encoding: str | None = None,
-    notify: Notify = warnings.warn,
+    path: str | os.PathLike[str] | IO[bytes], *, encoding: Encoding = None
 ) -> list[list[tuple[str, str]]]:
     """Read a MultiLexNorm file: ``raw<TAB>normal`` a line, and a blank line between posts.
 
@@ -32,7 +28,7 @@ def read_token_pairs(
     posts: list[list[tuple[str, str]]] = [[]]
     source = Path(path) if isinstance(path, str | os.PathLike) else path
     name = source if isinstance(source, Path) else STREAM
-    for number, line, _ in read_lines(source, encoding=encoding, notify=notify):
+    for number, line, _ in read_lines(source, encoding=encoding):
         raw, *cells = (" ".join(cell.split()) for cell in composed(line).split("\t"))
         if not line.strip():
             posts.append([])

@@ -3,13 +3,12 @@
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from normkit._extras import require
 from normkit.errors import FileError, OptionError, unknown
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.tables.lines import read_lines
 from normkit.tables.text import empty_file
 from normkit.text.lexical.spelling import is_word, key_of, skeleton
@@ -54,10 +53,10 @@ def word_list(words: str | Mapping[str, float] | None) -> WordList:
     return WordList({word: max(round(100 * zipf), 1) for word, zipf in zipfs.items()})
 
 
-def read_words(path: str | os.PathLike[str], *, notify: Notify = warnings.warn) -> dict[str, float]:
+def read_words(path: str | os.PathLike[str], *, encoding: Encoding = None) -> dict[str, float]:
     """Read a word a line, each with its count after a space or a tab, or all without."""
     counts: dict[str, float] = {}
-    for number, line, _ in read_lines(Path(path), notify=notify):
+    for number, line, _ in read_lines(Path(path), encoding=encoding):
         if not (cells := line.split()):
             continue
         try:

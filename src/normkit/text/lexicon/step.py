@@ -4,13 +4,12 @@ import itertools
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from normkit.errors import InputError, OptionError, unknown
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.text.edits import Edit, apply_edits
 from normkit.text.lexicon.chart import Chart
 from normkit.text.lexicon.grammar import Grammar
@@ -69,9 +68,9 @@ class Lexicon(Step):
         self._grammar, self._rules = Grammar(file), file.content
 
     @classmethod
-    def load(cls, rules: str | os.PathLike[str], *, notify: Notify = warnings.warn) -> Self:
+    def load(cls, rules: str | os.PathLike[str], *, encoding: Encoding = None) -> Self:
         """Read a TOML file, or one that comes with normkit: ``example:en`` or ``example:zh``."""
-        return cls(RulesFile.read(rules_path(rules), notify))
+        return cls(RulesFile.read(rules_path(rules), encoding))
 
     def __reduce__(self) -> tuple[type[Self], tuple[Mapping[str, Any]]]:
         return type(self), (self._rules,)  # the automaton does not pickle

@@ -2,11 +2,10 @@
 """What is typed for a language's letters by someone who writes in another's script."""
 
 import re
-import warnings
 from pathlib import Path
 
 from normkit.errors import FileError, unknown
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.tables.lines import read_lines
 from normkit.text.scripts.folding import LANGUAGES, folded_letters
 from normkit.text.scripts.perso_arabic import AE, FARSI_YEH, HEH, KAF, KEHEH, OE, YEH, YEH_BARREE
@@ -52,13 +51,13 @@ def built_in(name: str) -> dict[str, list[str]]:
     return table
 
 
-def read_stand_ins(path: Path, notify: Notify = warnings.warn) -> dict[str, list[str]]:
+def read_stand_ins(path: Path, encoding: Encoding = None) -> dict[str, list[str]]:
     """Read rows of a letter and its stand-ins, with tabs between. ``NULL`` drops the letter.
 
     Spaces beside a stand-in count, since it may end its word. The first row may be a header.
     """
     table: dict[str, list[str]] = {}
-    rows = (line for line in read_lines(path, notify=notify) if line.text.strip())
+    rows = (line for line in read_lines(path, encoding=encoding) if line.text.strip())
     for index, line in enumerate(rows):
         first, *cells = (_QUOTED.sub(r"\1", cell) for cell in line.text.split("\t"))
         letter = first.strip()

@@ -35,6 +35,7 @@ def normalize_table(
     edits: File | None = None,
     strict: bool = False,
     layout: Layout | None = None,
+    encoding: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
     notify: Notify = warnings.warn,
@@ -55,6 +56,7 @@ def normalize_table(
         edits: A file for every change, as JSON Lines.
         strict: Write nothing if a column is ambiguous.
         layout: How to read the file, where that cannot be worked out.
+        encoding: Of a file that is not UTF-8.
         overwrite: Replace the outputs, unless one is the input.
         progress: Show the progress of long work on standard error.
         notify: Is told of each guess about the file.
@@ -66,7 +68,7 @@ def normalize_table(
         raise OptionError('Give settings as Settings(unit="kg"), from normkit.text.values.')
     if not isinstance(table, TableFile):
         names = [name for name in columns if isinstance(name, str) and not name.isdecimal()]
-        table = read_table(table, layout, expected=[names], notify=notify)
+        table = read_table(table, layout, encoding=encoding, expected=[names], notify=notify)
     if table.plain_lines:
         notify(f"{table.name} was read as lines. If it has columns, pass --header-row 1.")
     inputs = [table.name, table.name.rpartition(", sheet ")[0] or table.name]

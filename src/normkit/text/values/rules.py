@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from normkit.errors import NormkitError
-from normkit.tables.layout import Notify
+from normkit.tables.decoding import Encoding
 from normkit.tables.table import TableFile
 from normkit.text.rules_file import Place, RulesFile
 from normkit.text.values.settings import Settings
@@ -27,8 +27,8 @@ class Rules:
         columns: Those for each named column, with a Path for any of ``FILE_KEYS``.
     """
 
-    def __init__(self, path: Path, notify: Notify) -> None:
-        self._file, self._folder = RulesFile.read(path, notify), path.parent
+    def __init__(self, path: Path, encoding: Encoding) -> None:
+        self._file, self._folder = RulesFile.read(path, encoding), path.parent
         content = dict(self._file.content)
         content.pop("format_version", None)
         tables = content.pop("columns", {})
