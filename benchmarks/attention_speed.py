@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from normkit import attention
-from normkit.attention.transnormer import alibi_slopes
+from normkit.attention.methods.transnormer import alibi_slopes
 from normkit.lab.bench.turns import take_turns
 
 

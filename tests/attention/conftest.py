@@ -1,6 +1,7 @@
 import pytest
 
-from normkit.attention import call, engine, relation
+from normkit.attention import call, engine
+from normkit.attention.methods import causal_rn
 
 
 @pytest.fixture
@@ -8,4 +9,4 @@ def small_pieces(monkeypatch):
     """Let a dozen tokens cross every border: of chunks, of stretches, and of blocks of pairs."""
     monkeypatch.setattr(engine, "CHUNK", 4)
     monkeypatch.setattr(call, "STRETCH", 8)
-    monkeypatch.setattr(relation, "PAIR_BUDGET", 2000)
+    monkeypatch.setattr(causal_rn, "PAIR_BUDGET", 2000)

@@ -9,30 +9,32 @@ that sees no key gives zeros. The output has the query's type.
 from typing import TYPE_CHECKING
 
 from normkit.attention.core import Core as Core
-from normkit.attention.graph import GraphTransformerLayer as GraphTransformerLayer
 from normkit.attention.huggingface import register_with_transformers as register_with_transformers
+from normkit.attention.methods.graph_transformer import (
+    GraphTransformerLayer as GraphTransformerLayer,
+)
+from normkit.attention.methods.ngpt import SphericalAttention as SphericalAttention
+from normkit.attention.methods.sparsemax import sparsemax as sparsemax
 from normkit.attention.multihead import MultiHeadAttention as MultiHeadAttention
 from normkit.attention.multihead import register as register
 from normkit.attention.rotary import rotary_tables as rotary_tables
-from normkit.attention.sparse import sparsemax as sparsemax
-from normkit.attention.spherical import SphericalAttention as SphericalAttention
 from normkit.attention.state import State as State
 from normkit.catalog import export_methods
 
 if TYPE_CHECKING:  # type checkers cannot read the records
-    from normkit.attention.distance import *  # noqa: F403
-    from normkit.attention.galerkin import *  # noqa: F403
-    from normkit.attention.log_normal import *  # noqa: F403
-    from normkit.attention.nala import *  # noqa: F403
-    from normkit.attention.nap import *  # noqa: F403
-    from normkit.attention.regla import *  # noqa: F403
-    from normkit.attention.relation import *  # noqa: F403
-    from normkit.attention.relu import *  # noqa: F403
-    from normkit.attention.slab import *  # noqa: F403
-    from normkit.attention.soft import *  # noqa: F403
-    from normkit.attention.softmax import *  # noqa: F403
-    from normkit.attention.sparse import *  # noqa: F403
-    from normkit.attention.transnormer import *  # noqa: F403
+    from normkit.attention.methods.causal_rn import *  # noqa: F403
+    from normkit.attention.methods.galerkin import *  # noqa: F403
+    from normkit.attention.methods.inverse_distance import *  # noqa: F403
+    from normkit.attention.methods.log_normal import *  # noqa: F403
+    from normkit.attention.methods.nalaformer import *  # noqa: F403
+    from normkit.attention.methods.nap import *  # noqa: F403
+    from normkit.attention.methods.regla import *  # noqa: F403
+    from normkit.attention.methods.reluformer import *  # noqa: F403
+    from normkit.attention.methods.slab import *  # noqa: F403
+    from normkit.attention.methods.soft import *  # noqa: F403
+    from normkit.attention.methods.softmax import *  # noqa: F403
+    from normkit.attention.methods.sparsemax import *  # noqa: F403
+    from normkit.attention.methods.transnormer import *  # noqa: F403
 else:
     __all__ = [
         "Core",

@@ -11,7 +11,7 @@ from support.attention import CASES, inputs, padding, with_gradients
 
 from normkit import NormkitError, attention
 from normkit.attention import State
-from normkit.attention.transnormer import alibi_slopes
+from normkit.attention.methods.transnormer import alibi_slopes
 
 
 def test_regla_equals_its_sum_written_out(small_pieces):
