@@ -38,7 +38,7 @@ def attention_weights(q, k, visible):
 
 def visibility(real):
     """Causal, and blind to padding. A padded query sees itself."""
-    itself = torch.eye(real.size(1), dtype=torch.bool)
+    itself = torch.eye(real.size(1), dtype=torch.bool, device=real.device)
     return (real.bool()[:, None, None] & torch.ones_like(itself).tril()) | itself
 
 

@@ -8,6 +8,7 @@ that sees no key gives zeros. The output has the query's type.
 
 from typing import TYPE_CHECKING
 
+from normkit.attention.call import State as State
 from normkit.attention.core import Core as Core
 from normkit.attention.huggingface import register_with_transformers as register_with_transformers
 from normkit.attention.methods.graph_transformer import (
@@ -18,7 +19,6 @@ from normkit.attention.methods.sparsemax import sparsemax as sparsemax
 from normkit.attention.multihead import MultiHeadAttention as MultiHeadAttention
 from normkit.attention.multihead import register as register
 from normkit.attention.rotary import rotary_tables as rotary_tables
-from normkit.attention.state import State as State
 from normkit.catalog import export_methods
 
 if TYPE_CHECKING:  # type checkers cannot read the records

@@ -1,17 +1,49 @@
-"""One call of an attention function: its checks, types, grouped heads, mask and state."""
+"""One call of an attention function: its checks, dtypes, grouped heads, mask and state."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool
-from normkit.attention.checks import check_heads, checked_mask
-from normkit.attention.state import State
-from normkit.attention.visibility import Causal, Masked, Whole
+from normkit.attention.engine import Causal, Masked, Whole
 from normkit.errors import InputError, OptionError
+from normkit.functional.checks import check_input
 from normkit.functional.precision import without_autocast
+
+
+class State:
+    """The past of one layer, for decoding. Pass it as ``state=``, with the new tokens only.
+
+    A call updates it in place. A linear attention keeps sums of a constant size in it, and the
+    others their keys and values. A padding mask covers the new tokens; earlier ones are remembered.
+
+    Attributes:
+        position: The tokens seen so far, padding included.
+        memory: The tensors kept, by name.
+
+    Example:
+        >>> layer = normkit.create("nala", 8, is_causal=True)
+        >>> x, state = torch.randn(1, 5, 8), State()
+        >>> prompt, following = layer(x[:, :4], state=state), layer(x[:, 4:], state=state)
+        >>> state.position, torch.allclose(following, layer(x)[:, 4:], atol=1e-5)
+        (5, True)
+    """
+
+    def __init__(self) -> None:
+        self.position = 0
+        self.memory: dict[str, Tensor] = {}
+        self._claims: dict[str, Hashable] = {}
+
+    def claim(self, what: str, value: Hashable) -> None:
+        """Refuse a call that differs in ``what`` from the first one."""
+        if self._claims.setdefault(what, value) != value:
+            raise InputError(
+                f"This State was filled for another {what}: {self._claims[what]}, and now {value}. "
+                "Give each layer a State of its own, and start new ones for a new batch."
+            )
+
 
 # Tokens that a linear attention handles at once. Whole long sequences would leave the processor's
 # cache and take fresh pages for every intermediate, and so cost more a token than short ones.
@@ -158,3 +190,56 @@ class Call:
     def _advance(self) -> None:
         if self.state is not None:
             self.state.position += self.query.size(-2)
+
+
+def check_heads(owner: str, query: Tensor, key: Tensor, value: Tensor | None) -> None:
+    given = [query, key] if value is None else [query, key, value]
+    for tensor in given:
+        check_input(owner, tensor)
+    if any(x.dim() < 3 or x.dim() != query.dim() or x.shape[:-3] != key.shape[:-3] for x in given):
+        need = "tensors of shape (batch, heads, tokens, channels), with one batch"
+    elif query.size(-1) != key.size(-1):
+        need = "as many channels in the keys as in the queries"
+    elif key.size(-2) != given[-1].size(-2):
+        need = "one value for each key"
+    elif any(x.size(-3) == 0 or query.size(-3) % x.size(-3) for x in given):
+        need = "key and value heads whose number divides that of the query heads, in axis -3"
+    else:
+        return
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in given)
+    raise InputError(f"{owner} needs {need}, but got shapes {shapes}.")
+
+
+def checked_mask(owner: str, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """Return the mask with the rank of ``shape`` and a column a key. A padding mask has one row."""
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise InputError(
+            f"{owner} takes a boolean attn_mask, True for a visible key, but got "
+            f"{getattr(mask, 'dtype', type(mask).__name__)}. Pass mask.bool() for ones and zeros, "
+            "or mask == 0 for an additive mask."
+        )
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.dim() > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise InputError(
+            f"{owner} got an attn_mask of shape {tuple(mask.shape)}, which does not broadcast to "
+            f"{shape}: (batch, heads, queries, keys). For padding pass mask[:, None, None, :], "
+            "and with a state only the columns of the new tokens."
+        )
+    mask = mask[(None,) * (len(shape) - mask.dim())]
+    if mask.stride(-2) == 0:  # a padding mask that was expanded
+        mask = mask[..., :1, :]
+    return mask.expand(*mask.shape[:-1], shape[-1])
+
+
+def check_shape(owner: str, name: str, tensor: Any, shape: tuple[int, ...], axes: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        found = tuple(tensor.shape) if isinstance(tensor, Tensor) else repr(tensor)
+        raise InputError(f"{owner} needs {name} as a tensor of shape {shape}, {axes}: got {found}.")
+
+
+def per_head(owner: str, name: str, tensor: Tensor, query: Tensor) -> Tensor:
+    """Return one value a head, shaped to broadcast over tokens and channels."""
+    check_shape(owner, name, tensor, (query.size(-3),), "one value a query head")
+    return tensor[:, None, None]

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from normkit import catalog
 from normkit._options import check_bool, check_int
-from normkit.attention.checks import check_shape, checked_mask
+from normkit.attention.call import State, check_shape, checked_mask
 from normkit.attention.core import Core, Function, Heads, Layout, keyword_only
 from normkit.attention.qk_norm import QKNorm
 from normkit.attention.rotary import Rotation, rotate
-from normkit.attention.state import State
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.nn.base import Device, DType

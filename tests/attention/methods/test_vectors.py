@@ -9,7 +9,7 @@ from support import assert_near
 
 import normkit
 
-FILES = sorted((Path(__file__).parents[1] / "vectors" / "attention").glob("*.json"))
+FILES = sorted((Path(__file__).parents[2] / "vectors" / "attention").glob("*.json"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

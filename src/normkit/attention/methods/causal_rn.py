@@ -8,11 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import divide, root, squared_distances
-from normkit.attention.call import Call
+from normkit.attention.call import Call, State
 from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Visible
 from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import centre, upcast
 

@@ -6,11 +6,10 @@ from torch import Tensor
 
 from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import scale_for
-from normkit.attention.call import Call
+from normkit.attention.call import Call, State
 from normkit.attention.core import Core, Heads, Layout, merge, separate
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Visible
 from normkit.functional.statistics import centre, inverse_rms
 from normkit.nn import GroupNorm
 

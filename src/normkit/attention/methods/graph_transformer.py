@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_fraction, check_int
-from normkit.attention.checks import check_shape
+from normkit.attention.call import check_shape
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from normkit._options import check_float
 from normkit.attention.arithmetic import squared_distances
-from normkit.attention.call import Call
+from normkit.attention.call import Call, State
 from normkit.attention.multihead import register
-from normkit.attention.state import State
 from normkit.functional.precision import without_autocast
 
 

@@ -10,12 +10,10 @@ from torch.utils.module_tracker import ModuleTracker
 
 from normkit._options import check_float, check_int
 from normkit.attention.arithmetic import divide
-from normkit.attention.call import Call
-from normkit.attention.checks import check_shape
+from normkit.attention.call import Call, State, check_shape
 from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.engine import Masked, Streamed
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Masked, Streamed
 from normkit.errors import InputError, OptionError
 from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import upcast

@@ -7,13 +7,10 @@ from torch import Tensor, nn
 
 from normkit._options import check_float
 from normkit.attention.arithmetic import divide
-from normkit.attention.call import Call
-from normkit.attention.checks import check_shape
-from normkit.attention.convolution import value_convolution
-from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.call import Call, State, check_shape
+from normkit.attention.core import Core, Heads, Layout, merge, value_convolution
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Visible
 from normkit.errors import InputError
 from normkit.nn import LayerNorm
 

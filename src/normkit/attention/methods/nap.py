@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from normkit._options import check_float
 from normkit.attention.arithmetic import divide, root
-from normkit.attention.call import Call
-from normkit.attention.checks import per_head
+from normkit.attention.call import Call, State, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.engine import Masked, Streamed
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Masked, Streamed
 from normkit.nn import LayerNorm
 
 

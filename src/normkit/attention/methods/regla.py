@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float
-from normkit.attention.call import Call
-from normkit.attention.checks import check_shape
+from normkit.attention.call import Call, State, check_shape
 from normkit.attention.core import Core, Heads, Layout, merge, separate
+from normkit.attention.engine import Causal
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Causal
 from normkit.errors import InputError
 from normkit.functional.statistics import inverse_rms, upcast
 

@@ -6,11 +6,9 @@ from torch import Tensor
 
 from normkit._options import check_bool, check_float
 from normkit.attention.arithmetic import divide, scale_for
-from normkit.attention.call import Call
-from normkit.attention.checks import per_head
+from normkit.attention.call import Call, State, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.multihead import register
-from normkit.attention.state import State
 from normkit.functional.precision import without_autocast
 from normkit.nn.passes import require_a_graph
 

@@ -6,12 +6,10 @@ from torch import Tensor
 
 from normkit._options import check_float
 from normkit.attention.arithmetic import divide
-from normkit.attention.call import Call
-from normkit.attention.convolution import value_convolution
-from normkit.attention.core import Core, Heads, Layout
+from normkit.attention.call import Call, State
+from normkit.attention.core import Core, Heads, Layout, value_convolution
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Visible
 
 
 def simplified_linear_attention(

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_int
 from normkit.attention.arithmetic import divide, squared_distances
-from normkit.attention.call import Call
-from normkit.attention.checks import check_heads
-from normkit.attention.convolution import value_convolution
-from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.call import Call, check_heads
+from normkit.attention.core import Core, Heads, Layout, merge, value_convolution
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.visibility import Visible
 from normkit.errors import InputError
 from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import upcast

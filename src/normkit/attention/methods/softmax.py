@@ -8,10 +8,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from normkit._options import check_float
 from normkit.attention.arithmetic import scale_for
-from normkit.attention.call import Call
+from normkit.attention.call import Call, State
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.multihead import register
-from normkit.attention.state import State
 
 _TRAITS = {"causal", "bidirectional", "drop_in"}
 

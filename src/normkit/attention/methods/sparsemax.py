@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from normkit.attention.arithmetic import scale_for
-from normkit.attention.call import Call
+from normkit.attention.call import Call, State
 from normkit.attention.multihead import register
-from normkit.attention.state import State
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.precision import without_autocast

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_int
-from normkit.attention.call import Call
-from normkit.attention.checks import check_shape, per_head
+from normkit.attention.call import Call, State, check_shape, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
+from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.attention.state import State
-from normkit.attention.visibility import Visible
 from normkit.errors import OptionError
 
 
