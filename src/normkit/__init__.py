@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from normkit import _process  # noqa: F401 (it must see the process before any fork)
-from normkit._lazy import lazy_names
+from normkit._exports import publish
 from normkit.catalog import create, methods, register
 from normkit.errors import NormkitError
 
@@ -26,17 +26,10 @@ if TYPE_CHECKING:
     )
     from normkit.diagnostics import diagnose
     from normkit.functional import use_backend
+    from normkit.lab import bench, compare
     from normkit.nn import token_mask
     from normkit.optim import attach, param_groups, trainer_callback
     from normkit.rewrite import Changes, accelerate, find, fold, load, save, swap, to_rmsnorm
-else:
-    _REWRITES = ("Changes", "accelerate", "find", "fold", "load", "save", "swap", "to_rmsnorm")
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {"diagnose": "diagnostics", "use_backend": "functional", "token_mask": "nn"}
-        | dict.fromkeys(("attach", "param_groups", "trainer_callback"), "optim")
-        | dict.fromkeys(_REWRITES, "rewrite"),
-    )
 
 __version__ = "0.1.0"
 
@@ -47,6 +40,8 @@ __all__ = [
     "adapt",
     "attach",
     "attention",
+    "bench",
+    "compare",
     "create",
     "diagnose",
     "diagnostics",
@@ -74,3 +69,5 @@ __all__ = [
     "use_backend",
     "weights",
 ]
+
+publish(__name__)

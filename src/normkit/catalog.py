@@ -7,11 +7,11 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from normkit.errors import OptionError, unknown
+from normkit.errors import OptionError, plain_name, unknown
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -177,12 +177,31 @@ def methods(family: str | None = None) -> list[Method]:
     return [method for method in records if family in (None, method.family)]
 
 
-def lookup(name: str, family: str | None = None) -> Method:
-    """Return the record of one method, which must be of ``family`` if that is given."""
-    known = _catalogue() if family is None else [method.name for method in methods(family)]
-    if name not in known:
-        raise unknown(family or "method", name, known)
-    return _records[name]
+def lookup(name: str, family: str | None = None, *, suggest: Collection[str] = ()) -> Method:
+    """Return the record of one method. Its name may differ in case, ``_`` and ``-``.
+
+    Args:
+        name: Such as ``"layernorm"`` or ``"LayerNorm"``.
+        family: The family that the method must be of.
+        suggest: The families that the error for an unknown name offers. By default all.
+    """
+    method = _catalogue().get(registered_name(name)) if isinstance(name, str) else None
+    if method and family in (None, method.family):
+        return method
+    fitting = [other.name for other in methods(family) if not suggest or other.family in suggest]
+    if method:
+        raise OptionError(
+            f"Unknown {family} {name!r}: that is a method of the family {method.family}. "
+            f"Choose from: {', '.join(fitting)}."
+        )
+    raise unknown(family or "method", name, fitting)
+
+
+def registered_name(name: str) -> str:
+    """Return a method's name as the catalogue spells it, and any other name as it is."""
+    if name in (records := _catalogue()):
+        return name
+    return next((known for known in records if plain_name(known) == plain_name(name)), name)
 
 
 def create(name: str, dim: Any, **options: Any) -> Module:
@@ -195,7 +214,7 @@ def create(name: str, dim: Any, **options: Any) -> Module:
     method = lookup(name)
     if method.family == "optimizer" and isinstance(dim, int):
         raise OptionError(
-            f"{name} is an optimizer, not a layer. In place of {dim}, give it "
+            f"{method.name} is an optimizer, not a layer. In place of {dim}, give it "
             "normkit.param_groups(model)."
         )
     check_options(method, options)

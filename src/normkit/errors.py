@@ -30,10 +30,16 @@ class RewriteError(NormkitError):
     """A rewrite that could not be done or checked. The model is as it was."""
 
 
+def plain_name(name: str) -> str:
+    """Return what all spellings of a name share: ``LayerNorm``, ``layer_norm``, ``layer-norm``."""
+    return name.replace("_", "").replace("-", "").lower()
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> OptionError:
     """Return the error for a name that is not among ``choices``, with the nearest that is."""
     choices = sorted(choices)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
-    suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    spelled = {plain_name(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(plain_name(str(name)), spelled, n=1, cutoff=0.5)
+    suggestion = f" Did you mean {spelled[nearest[0]]!r}?" if nearest else ""
     listing = f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
     return OptionError(f"Unknown {what} {name!r}.{suggestion} {listing}")

@@ -220,7 +220,7 @@ def share_a_state():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: MultiHeadAttention(8, 2, "NaLa"), "Did you mean 'nala'"),
+        (lambda: MultiHeadAttention(8, 2, "nalla"), "Did you mean 'nala'"),
         (lambda: MultiHeadAttention(8, 2, "rmsnorm"), "Unknown attention"),
         (lambda: MultiHeadAttention(8, 3), "must divide"),
         (lambda: build("nala", scale=2.0), "Unknown nala option 'scale'"),

@@ -1,6 +1,7 @@
 """What every method in the catalogue must do. Registering a method is enough to be tested here."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -143,7 +144,7 @@ def test_inductor_builds_the_token_layers_and_some_maps():
 
 
 # Strict export is torch.compile's tracer, which sees every layer above. It gets one of each file.
-STRICT = {method.build.__module__: method.name for method in layers()}.values()
+STRICT = {inspect.getfile(method.build.forward): method.name for method in layers()}.values()
 
 
 @for_layers()

@@ -13,9 +13,9 @@ from torch import nn
 
 import normkit
 from normkit import NormkitError
+from normkit._variant import Variant
 from normkit.lab.evonorm_search.breeding import random_graph
 from normkit.lab.evonorm_search.settings import SearchSettings
-from normkit.lab.variants import Variant
 from normkit.nn.evolved import B0, S0
 from normkit.nn.graph import SOURCES, Graph
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from normkit._lazy import lazy_names
+from normkit._exports import publish
 from normkit.adapt.continual.adab2n import adab2n
 from normkit.adapt.continual.task_norms import PerTask, per_task_norms
 from normkit.adapt.continual.tasks import end_task, task_ids
@@ -14,11 +14,8 @@ from normkit.adapt.freeze import train_only_norms
 from normkit.adapt.repair import renormalize
 from normkit.adapt.replace import Replacement, replace_gradually
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # quantization builds on this package, so its names load on first use
     from normkit.quantization import correct_bias, equalize, reestimate, synthesize, tweak_norms
-else:  # quantization builds on this package, so its names load on first use
-    _QUANTIZATION = ("correct_bias", "equalize", "reestimate", "synthesize", "tweak_norms")
-    __getattr__, __dir__ = lazy_names(__name__, dict.fromkeys(_QUANTIZATION, ".quantization"))
 
 __all__ = [
     "Domains",
@@ -42,3 +39,5 @@ __all__ = [
     "train_only_norms",
     "tweak_norms",
 ]
+
+publish(__name__)

@@ -110,7 +110,7 @@ def replace_gradually(
     schedule = SCHEDULES[removal] if schedule is None else schedule
     if schedule not in SCHEDULES:
         raise unknown("schedule", schedule, SCHEDULES)
-    if to == "prepbn":
+    if method.name == "prepbn":
         raise OptionError("prepbn is a gradual replacement itself. Replace by 'repbn' instead.")
     steps, delay = check_int("steps", steps), check_int("delay", delay, at_least=0)
     weight = 0.1 * removal if auxiliary_weight is None else auxiliary_weight
@@ -144,8 +144,8 @@ def replace_gradually(
             blends.append(blend)
             changes._add(
                 site.name,
-                f"{site.kind} to {to} in steps {window[0]:.4g} to {window[1]:.4g}; the calibrated "
-                f"layer is {error:.0%} off",
+                f"{site.kind} to {method.name} in steps {window[0]:.4g} to {window[1]:.4g}; the "
+                f"calibrated layer is {error:.0%} off",
             )
         changes.max_error = baseline.error()
         changes.notes += [

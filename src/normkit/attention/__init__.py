@@ -8,6 +8,7 @@ that sees no key gives zeros. The output has the query's type.
 
 from typing import TYPE_CHECKING
 
+from normkit._exports import publish
 from normkit.attention.call import State as State
 from normkit.attention.core import Core as Core
 from normkit.attention.huggingface import register_with_transformers as register_with_transformers
@@ -48,3 +49,5 @@ else:
         "sparsemax",
         *export_methods(__name__),
     ]
+
+publish(__name__)

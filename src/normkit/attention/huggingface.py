@@ -66,7 +66,7 @@ def register_with_transformers(name: str, **options: float | bool) -> str:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     # Options are part of the name, or a second registration would change the first one's models.
-    label = "_".join(["normkit", name, *(f"{k}={v}" for k, v in sorted(options.items()))])
+    label = "_".join(["normkit", method.name, *(f"{k}={v}" for k, v in sorted(options.items()))])
     function = functools.partial(hosted.function, **options)
     takes_scale = "scale" in accepted - options.keys()
     AttentionInterface.register(label, functools.partial(_forward, function, takes_scale))

@@ -13,7 +13,7 @@ from normkit.attention.call import State, check_shape, checked_mask
 from normkit.attention.core import Core, Function, Heads, Layout, keyword_only
 from normkit.attention.qk_norm import QKNorm
 from normkit.attention.rotary import Rotation, rotate
-from normkit.errors import InputError, OptionError, unknown
+from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.nn.base import Device, DType
 
@@ -63,7 +63,7 @@ class MultiHeadAttention(nn.Module):
         super().__init__()
         method, hosted = lookup(attention)
         catalog.check_options(method, options)
-        self.attention, self.is_causal = attention, _causality(method, is_causal)
+        self.attention, self.is_causal = method.name, _causality(method, is_causal)
         self.dim, self.num_heads = check_int("dim", dim), check_int("num_heads", num_heads)
         self.num_kv_heads = check_int(
             "num_kv_heads", num_heads if num_kv_heads is None else num_kv_heads
@@ -194,10 +194,10 @@ class Hosted:
 
 
 def lookup(name: str) -> tuple[catalog.Method, Hosted]:
-    hosted = {m.name: (m, m.build) for m in catalog.methods() if isinstance(m.build, Hosted)}
-    if name not in hosted:
-        raise unknown("attention", name, hosted)
-    return hosted[name]
+    method = catalog.lookup(name, "attention")
+    if not isinstance(method.build, Hosted):
+        raise OptionError(f"Register {method.name} with normkit.attention.register to use it here.")
+    return method, method.build
 
 
 @overload

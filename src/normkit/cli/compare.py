@@ -146,7 +146,7 @@ def _refuse_stray_variants(paths: list[Path]) -> None:
     """After a space, as in ``--norms rmsnorm dyt``, a variant is taken for a file."""
     names = {method.name for method in catalog.methods()}
     for path in paths:
-        if re.split("[:,]", str(path))[0] in names and not path.exists():
+        if catalog.registered_name(re.split("[:,]", str(path))[0]) in names and not path.exists():
             raise OptionError(
                 f"{path} is a method, and no file. Join variants by commas alone, as in "
                 "--norms rmsnorm,dyt."

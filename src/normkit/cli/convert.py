@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from normkit._variant import Variant
 from normkit.cli.options import Model, Quiet, TrustRemoteCode
 from normkit.errors import FileError, OptionError
-from normkit.lab.variants import Variant
 
 _TIMING_SECONDS = 1.0
 

@@ -1,5 +1,6 @@
 """Measurements of a model's signal, once or during training, with no code for an architecture."""
 
+from normkit._exports import publish
 from normkit.diagnostics.checks.findings import Finding
 from normkit.diagnostics.diagnose import diagnose
 from normkit.diagnostics.monitor import Monitor
@@ -7,3 +8,5 @@ from normkit.diagnostics.observers.outliers import Thresholds
 from normkit.diagnostics.result import Diagnosis
 
 __all__ = ["Diagnosis", "Finding", "Monitor", "Thresholds", "diagnose"]
+
+publish(__name__)

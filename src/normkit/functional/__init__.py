@@ -3,6 +3,7 @@
 Each function computes in float32 or wider and returns its input's type, unless it says otherwise.
 """
 
+from normkit._exports import publish
 from normkit.functional.backend import use_backend
 from normkit.functional.float16 import fp16_layer_norm
 from normkit.functional.memory_sharing import ms_layer_norm, ms_rms_norm
@@ -27,3 +28,5 @@ __all__ = [
     "seed_norm",
     "use_backend",
 ]
+
+publish(__name__)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from normkit._lazy import lazy_names
+from normkit._exports import publish
 
 if TYPE_CHECKING:
     from normkit.lab.bench.results import Benchmark
@@ -14,22 +14,6 @@ if TYPE_CHECKING:
     from normkit.lab.models.resnet import ResNet
     from normkit.lab.models.transformer import GPT, ViT
     from normkit.lab.results.comparison import Comparison
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "GPT": "models.transformer",
-            "ViT": "models.transformer",
-            "ResNet": "models.resnet",
-            "Comparison": "results.comparison",
-            "compare": "compare",
-            "Settings": "config",
-            "Benchmark": "bench.results",
-            "bench": "bench.runner",
-            "Search": "evonorm_search.record",
-            "search_evonorm": "evonorm_search.search",
-        },
-    )
 
 __all__ = [
     "GPT",
@@ -43,3 +27,5 @@ __all__ = [
     "compare",
     "search_evonorm",
 ]
+
+publish(__name__)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from normkit._variant import Variant
 from normkit.errors import OptionError, unknown
-from normkit.lab.variants import Variant
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 _PARALLELS = ("ddp", "fsdp")

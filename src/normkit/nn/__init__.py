@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from normkit._exports import publish
 from normkit.catalog import export_methods
 from normkit.nn.placements.base import Placement as Placement
 from normkit.nn.placements.base import placement as placement
@@ -50,3 +51,5 @@ else:
         "token_mask",
         *export_methods(__name__),
     ]
+
+publish(__name__)

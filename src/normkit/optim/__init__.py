@@ -1,5 +1,6 @@
 """Optimizers that normalize, and what a training loop needs to know about norms."""
 
+from normkit._exports import publish
 from normkit.optim import baselines  # noqa: F401 (it registers torch's optimizers)
 from normkit.optim.attaching import Attachment, attach, trainer_callback
 from normkit.optim.auon import AuON
@@ -29,3 +30,5 @@ __all__ = [
     "param_groups",
     "trainer_callback",
 ]
+
+publish(__name__)

@@ -1,5 +1,6 @@
 """Normalization for quantized models: ahead of rounding, and to repair what rounding moved."""
 
+from normkit._exports import publish
 from normkit.quantization.bias_correction import correct_bias
 from normkit.quantization.bn_reestimation import reestimate, synthesize
 from normkit.quantization.codebook import nsn_codebook
@@ -24,3 +25,5 @@ __all__ = [
     "synthesize",
     "tweak_norms",
 ]
+
+publish(__name__)

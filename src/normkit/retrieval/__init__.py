@@ -1,5 +1,6 @@
 """Normalizing embeddings and scores for search, on NumPy arrays or tensors."""
 
+from normkit._exports import publish
 from normkit.retrieval.arrays import unit_length
 from normkit.retrieval.fusion import ConvexFusion, ReciprocalRankFusion
 from normkit.retrieval.hubness import CSLS, CandidatePrior, DBNorm, QBNorm
@@ -32,3 +33,5 @@ __all__ = [
     "top_k",
     "unit_length",
 ]
+
+publish(__name__)

@@ -1,5 +1,6 @@
 """Finding and changing the norms of any model, with no code for a particular architecture."""
 
+from normkit._exports import publish
 from normkit._model.detect.sites import Site, find
 from normkit.rewrite.accelerate import accelerate
 from normkit.rewrite.changes import Changes
@@ -22,3 +23,5 @@ __all__ = [
     "swap",
     "to_rmsnorm",
 ]
+
+publish(__name__)

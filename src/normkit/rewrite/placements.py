@@ -91,7 +91,8 @@ def add_branch_norms(
         >>> model[0].branch_norm
         RMSNorm((8,))
     """
-    catalog.check_options(token_method(norm), options)
+    method = token_method(norm)
+    catalog.check_options(method, options)
     if options.keys() & {"device", "dtype"}:
         raise OptionError("A new norm takes its branch's device and dtype. Move it afterwards.")
     names, call = matching(model, where, "where", root=False), Example.of(example)
@@ -112,8 +113,8 @@ def add_branch_norms(
             if reason := _unfit(module, widths[name]):
                 changes.skipped[name] = reason
             else:
-                edits.add_norm(journal, model, name, norm, widths[name].pop() or 0, options)
-                changes._add(name, f"followed by a new {norm}")
+                edits.add_norm(journal, model, name, method.name, widths[name].pop() or 0, options)
+                changes._add(name, f"followed by a new {method.name}")
         _conclude(changes, baseline)
         if changes.changed:
             changes.notes.append("Build the optimizer afresh, from normkit.param_groups(model).")

@@ -1,5 +1,6 @@
 """Losses, rewards and scores that normalize a model's outputs."""
 
+from normkit._exports import publish
 from normkit.scores.accuracy import mano_score
 from normkit.scores.losses import error_norm_truncation_loss, normalized_logistic_loss
 from normkit.scores.membership import min_k_plus_plus
@@ -14,3 +15,5 @@ __all__ = [
     "normalized_logistic_loss",
     "renorm_rewards",
 ]
+
+publish(__name__)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from normkit._lazy import lazy_names
+from normkit._exports import publish
 
 if TYPE_CHECKING:
     from normkit.terms.encoders import DEFAULT_ENCODER
@@ -12,20 +12,6 @@ if TYPE_CHECKING:
     from normkit.terms.training.encoder import train_encoder
     from normkit.terms.training.reranker import Reranker
     from normkit.terms.training.reranking import train_reranker
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "DEFAULT_ENCODER": "encoders",
-            "Evaluation": "results",
-            "Linker": "linker",
-            "Match": "results",
-            "Reranker": "training.reranker",
-            "link_file": "link_file",
-            "train_encoder": "training.encoder",
-            "train_reranker": "training.reranking",
-        },
-    )
 
 __all__ = [
     "DEFAULT_ENCODER",
@@ -37,3 +23,5 @@ __all__ = [
     "train_encoder",
     "train_reranker",
 ]
+
+publish(__name__)

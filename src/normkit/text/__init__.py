@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from normkit._lazy import lazy_names
+from normkit._exports import publish
 from normkit.text.edits import Edit, Normalized, apply_edits
 from normkit.text.steps import Pipeline, Step
 
@@ -21,29 +21,6 @@ if TYPE_CHECKING:
     from normkit.text.scripts.noise import noisy_pairs
     from normkit.text.scripts.scoring import score_folded
     from normkit.text.spelling.step import SpellOut
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "Clean": "cleaning",
-            "Command": "lexicon.step",
-            "CoreferenceNormalizer": "keyphrases.coreference",
-            "FoldScript": "scripts.folding",
-            "Keyphrase": "keyphrases.extractor",
-            "KeyphraseExtractor": "keyphrases.extractor",
-            "LexicalNormalizer": "lexical.normalizer",
-            "Lexicon": "lexicon.step",
-            "LightFilter": "keyphrases.filtering",
-            "Parsed": "lexicon.step",
-            "SpellOut": "spelling.step",
-            "TokenScores": "lexical.metrics",
-            "load_pipeline": "pipeline_file",
-            "noisy_pairs": "scripts.noise",
-            "read_token_pairs": "lexical.pairs",
-            "score_folded": "scripts.scoring",
-            "score_tokens": "lexical.metrics",
-        },
-    )
 
 __all__ = [
     "Clean",
@@ -70,3 +47,5 @@ __all__ = [
     "score_tokens",
     "values",
 ]
+
+publish(__name__)

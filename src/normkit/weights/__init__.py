@@ -1,5 +1,6 @@
 """Normalization of weights, and the initializations and blocks that stand in for norms."""
 
+from normkit._exports import publish
 from normkit.weights.fixup import FixupBias, FixupBlock, FixupHead, fixup_param_groups
 from normkit.weights.gains import activation_gain
 from normkit.weights.initialization import lsuv, self_normalizing_init
@@ -37,3 +38,5 @@ __all__ = [
     "weight_norm",
     "weight_standardization",
 ]
+
+publish(__name__)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normkit import catalog
-from normkit.errors import OptionError
+from normkit._variant import Variant
+from normkit.errors import OptionError, plain_name
 from normkit.functional import use_backend
 from normkit.lab.bench import plain
-from normkit.lab.variants import Variant
 
 Function = Callable[..., Any]  # of a layer and its inputs
 
@@ -109,10 +109,12 @@ CASES = {
 
 def case_named(name: str) -> Case:
     """Return a listed case, or any other norm of one input against its own formula."""
-    if name in CASES:
-        return CASES[name]
-    method = Variant.parse(name).method
-    if "+" in method or catalog.lookup(method).family not in ("token", "feature_map"):
+    variant, families = Variant.parse(name), ("token", "feature_map")
+    for listed, case in CASES.items():
+        if plain_name(listed) == plain_name(str(variant)):
+            return case
+    method = variant.method
+    if "+" in method or catalog.lookup(method, suggest=families).family not in families:
         raise OptionError(
             f"{name} cannot be timed. Name a token or feature-map norm of one input, or one of: "
             f"{', '.join(CASES)}."

@@ -6,13 +6,14 @@ from typing import Any
 from torch import nn
 
 from normkit import catalog
+from normkit._variant import Variant
 from normkit.functional.backend import current_backend
 from normkit.lab.config import Settings
 from normkit.lab.models import design, resnet
 from normkit.lab.models.architecture import Architecture
 from normkit.lab.models.transformer import GPT, PATCHES, ViT
 from normkit.lab.train.optimizers import OptimizerPlan
-from normkit.lab.variants import Choice, Variant
+from normkit.lab.variants import Choice
 from normkit.nn.placements.base import token_method
 
 

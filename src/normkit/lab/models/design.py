@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from normkit import catalog
 from normkit._options import check_int
+from normkit._variant import Variant
 from normkit.attention import MultiHeadAttention, SphericalAttention, multihead
 from normkit.errors import OptionError
 from normkit.lab.distributed.whole_batch import marked
-from normkit.lab.variants import Variant, accepted
+from normkit.lab.variants import accepted
 from normkit.nn.placements import base
 from normkit.nn.placements.spherical import SphericalHead, SphericalMLP
 from normkit.weights import UnitEmbedding

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from normkit import catalog, weights
 from normkit._options import check_int
+from normkit._variant import Variant
 from normkit.errors import OptionError, unknown
 from normkit.lab.distributed.whole_batch import marked
 from normkit.lab.models.seeding import choose_seed, seeded
-from normkit.lab.variants import Variant, accepted
+from normkit.lab.variants import accepted
 
 _STAGES, _GROUPS = 3, 8
 _PLACEMENTS = {
@@ -39,7 +40,7 @@ def takes_a_norm(placement: str) -> bool:
 
 
 def norm_method(name: str) -> catalog.Method:
-    method = catalog.lookup(name)
+    method = catalog.lookup(name, suggest=["feature_map", "token"])
     if method.family not in ("feature_map", "token"):
         raise OptionError(
             f"A ResNet needs a feature-map or token norm of one input, and {name} is none. "

@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 from normkit import catalog
 from normkit._model.inputs import summarize
 from normkit._model.state import left_as_found
+from normkit._variant import Variant
 from normkit.errors import NormkitError, OptionError
 from normkit.functional.ranks import gathered
 from normkit.lab.distributed.whole_batch import mixing_layers
@@ -16,7 +17,6 @@ from normkit.lab.models.transformer import GPT
 from normkit.lab.results.run import Entry, storable
 from normkit.lab.train.memory import activations
 from normkit.lab.train.trainer import Needs, Trainer
-from normkit.lab.variants import Variant
 
 _FADED = 1e-5  # the share of the gradient's norm that arrives at the embeddings
 

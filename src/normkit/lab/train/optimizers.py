@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from normkit import catalog
+from normkit._variant import Variant
 from normkit.errors import unknown
 from normkit.functional.ranks import is_sharded
 from normkit.lab.config import Settings
 from normkit.lab.models.architecture import Architecture
-from normkit.lab.variants import Variant, accepted
+from normkit.lab.variants import accepted
 from normkit.optim import param_groups
 from normkit.weights import FixupBlock, fixup_param_groups
 

@@ -135,7 +135,7 @@ def _moved(residual: Residual, like: nn.Parameter) -> Residual:
 
 
 def token_method(name: str) -> catalog.Method:
-    method = catalog.lookup(name)
+    method = catalog.lookup(name, suggest=["token"])
     if method.family != "token":
         raise OptionError(
             f"{method.name} is a {method.family} method, and a transformer needs a token norm. "

@@ -1,5 +1,6 @@
 """The values in a table's columns: dates, numbers, units, ranges, blanks and names."""
 
+from normkit._exports import publish
 from normkit.text.values.columns import ColumnStep
 from normkit.text.values.files import normalize_table
 from normkit.text.values.fitting import fit_column
@@ -7,3 +8,5 @@ from normkit.text.values.settings import Settings
 from normkit.text.values.summary import Summary
 
 __all__ = ["ColumnStep", "Settings", "Summary", "fit_column", "normalize_table"]
+
+publish(__name__)
