@@ -2,14 +2,17 @@
 
 import os
 import stat
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from normkit._files import check_folder, replacing_folder, write_atomically
+from normkit import _files
+from normkit._files import check_folder, replacing_folder, write_atomically, writing_file
 from normkit.errors import FileError
 from normkit.retrieval import Whitening
 from normkit.terms import Linker
@@ -145,3 +148,73 @@ def test_a_report_is_written_through_a_link_and_never_over_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(FileError, match="not a file"):
         write_atomically(tmp_path / "pipe", "page")
+
+
+@pytest.fixture(params=["unnamed files", "links", "neither"])
+def file_system(request, monkeypatch):
+    """What the file system has: as on Linux, as on macOS or NFS, or as on FAT."""
+
+    def unsupported(*_, **__):
+        raise PermissionError
+
+    if request.param != "unnamed files":
+        monkeypatch.setattr(_files, "_unnamed_file", lambda _: tempfile.TemporaryFile())  # noqa: SIM115
+    if request.param == "neither":
+        monkeypatch.setattr(os, "link", unsupported)
+    return request.param
+
+
+def test_a_file_is_written_and_replaced(tmp_path, file_system):
+    (tmp_path / "usual").touch()
+    with writing_file(tmp_path / "out", overwrite=False) as file:
+        file.write(b"first")
+    assert content(tmp_path) == {"usual": "", "out": "first"}
+    assert mode(tmp_path / "out") == mode(tmp_path / "usual")
+    write_atomically(tmp_path / "out", "second")
+    assert content(tmp_path) == {"usual": "", "out": "second"}
+
+
+def test_the_second_of_two_runs_fails(tmp_path, file_system, monkeypatch):
+    link = os.link
+
+    def overtaken(source, name, **options):
+        """Let the other run finish after our last check."""
+        if Path(name) == tmp_path / "out" and (file_system == "unnamed files" or not options):
+            Path(name).write_text("theirs")
+        link(source, name, **options)
+
+    monkeypatch.setattr(os, "link", overtaken)
+    ours = writing_file(tmp_path / "out", overwrite=False)
+    with pytest.raises(FileError, match="Another run"), ours as file:
+        file.write(b"ours")
+    assert content(tmp_path) == {"out": "theirs"}
+
+
+@posix
+def test_the_second_of_two_runs_on_a_folder_fails(tmp_path):
+    def both():
+        with replacing_folder(tmp_path / "out") as staging:
+            (staging / "weights").write_text("ours")
+            replace(tmp_path / "out")
+            assert content(staging) == {"weights": "ours"}  # it was not taken for a dead run's
+
+    with pytest.raises(FileError, match="Another run"):
+        both()
+    assert content(tmp_path / "out") == {"weights": "new"}
+
+
+@posix
+@pytest.mark.slow
+def test_the_next_run_removes_what_a_killed_one_left(tmp_path):
+    script = """if True:
+        import os, pathlib
+        from normkit import _files
+from normkit._files import replacing_folder
+
+        with replacing_folder(pathlib.Path("out")) as staging:
+            (staging / "weights").write_text("half")
+            os.kill(os.getpid(), 9)
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -9
+    replace(tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]

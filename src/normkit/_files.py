@@ -61,31 +61,104 @@ def write_atomically(path: Path, text: str) -> None:
 def writing_file(path: Path, *, overwrite: bool) -> Iterator[IO[bytes]]:
     """Yield a file that appears once it is complete, gzipped if its name ends in ``.gz``.
 
-    It has no name while it is filled, so even a killed process leaves nothing behind.
+    It has no name while it is filled, so even a killed process leaves nothing behind. Without
+    ``overwrite``, only the first of two runs that write to one path succeeds.
     """
     check_destination(path, overwrite=overwrite)
     target = path.resolve()
-    temporary = target.with_name(_temporary_name())
     with _explaining_failures(path):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=target.parent) as draft:
+        with _unnamed_file(target.parent) as draft:
             if path.suffix.lower() == ".gz":
                 with gzip.GzipFile("", "wb", compresslevel=6, fileobj=draft, mtime=0) as packed:
                     yield cast(IO[bytes], packed)
             else:
                 yield draft
-            check_destination(path, overwrite=overwrite)  # another run may have taken the name
-            draft.seek(0)
+            draft.flush()
+            os.fsync(draft.fileno())
             try:
-                with temporary.open("xb") as file:
-                    if target.is_file():
-                        shutil.copymode(target, temporary)  # a private file stays private
-                    shutil.copyfileobj(draft, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
+                _publish(draft, target, overwrite)
+            except FileExistsError:
+                raise _taken(path) from None
+
+
+def _unnamed_file(folder: Path) -> IO[bytes]:
+    """Open a file that Linux can give a name to later, which ``tempfile`` rules out."""
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    except (AttributeError, OSError):  # another system, or a file system without such files
+        return tempfile.TemporaryFile(dir=folder)
+
+
+def _publish(draft: IO[bytes], target: Path, overwrite: bool) -> None:
+    """Give a draft its name. A link fails if the name is taken, where a rename would replace."""
+    if not target.exists() and _link_unnamed(draft, target):
+        return
+    if target.exists() and not overwrite:
+        raise FileExistsError
+    with _staged(target.parent) as staging:
+        staging.chmod(0o700)  # the old file may be private
+        named = staging / target.name
+        if not _link_unnamed(draft, named):
+            draft.seek(0)
+            with named.open("xb") as file:
+                shutil.copyfileobj(draft, file)
+                file.flush()
+                os.fsync(file.fileno())
+        if overwrite:
+            if target.is_file():
+                shutil.copymode(target, named)
+            named.replace(target)
+            return
+        try:
+            target.hardlink_to(named)
+        except OSError:  # the name is taken, or the file system has no links
+            target.touch(exist_ok=False)
+            named.replace(target)
+
+
+def _link_unnamed(draft: IO[bytes], name: Path) -> bool:
+    try:  # a src_dir_fd is ignored for this path, but makes Python follow the link in /proc
+        os.link(f"/proc/self/fd/{draft.fileno()}", name, src_dir_fd=draft.fileno())
+    except (OSError, NotImplementedError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _staged(place: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in ``place``, and remove those that killed processes left there.
+
+    A live process holds a lock on its own from before it puts anything in it.
+    """
+    for left in place.glob(f".normkit-new-*{_PARTIAL}"):
+        with contextlib.suppress(OSError):
+            if any(left.iterdir()):
+                with _locked(left):
+                    shutil.rmtree(left)
+    staging = place / _temporary_name("new")
+    with contextlib.ExitStack() as stack:
+        staging.mkdir(parents=True)
+        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+        with contextlib.suppress(OSError):  # where there are no locks, nothing is removed either
+            stack.enter_context(_locked(staging))
+        yield staging
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)  # Windows, which has no fcntl, refuses this
+    try:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _taken(path: Path) -> FileError:
+    return FileError(f"Another run wrote {path} meanwhile, and it was kept. Choose another name.")
 
 
 @contextlib.contextmanager
@@ -99,9 +172,8 @@ def replacing_folder(folder: Path, superseded: Collection[str] = ()) -> Iterator
         folder = folder.resolve()
         stays = _is_pinned(folder)
         place = folder if stays else folder.parent
-        staging, retired = place / _temporary_name(), place / _temporary_name()
-        try:
-            staging.mkdir(parents=True)
+        was_empty = not (folder.exists() and _names_in(folder))
+        with _staged(place) as staging:
             usual_mode = staging.stat().st_mode & 0o666
             if folder.exists():
                 shutil.copymode(folder, staging)  # a private folder stays private
@@ -112,6 +184,9 @@ def replacing_folder(folder: Path, superseded: Collection[str] = ()) -> Iterator
                 staging.rename(folder)
                 return
             old, new = _names_in(folder), _names_in(staging)
+            if was_empty and old & new:
+                raise _taken(folder)
+            retired = place / _temporary_name("old")
             kept = old - new - set(superseded)
             if stays:
                 retired.mkdir()
@@ -120,12 +195,12 @@ def replacing_folder(folder: Path, superseded: Collection[str] = ()) -> Iterator
             else:
                 moves = [(folder, retired), (staging, folder)]
                 moves += [(retired / name, folder / name) for name in sorted(kept)]
-            _rename_all(moves)
-            shutil.rmtree(retired, ignore_errors=True)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                retired.rmdir()  # only if it is empty: after a failed undo it has the old files
+            try:
+                _rename_all(moves)
+                shutil.rmtree(retired, ignore_errors=True)
+            finally:
+                with contextlib.suppress(OSError):
+                    retired.rmdir()  # only if it is empty: after a failed undo it has the old files
 
 
 def _is_pinned(folder: Path) -> bool:
@@ -152,8 +227,8 @@ def _rename_all(moves: Iterable[tuple[Path, Path]]) -> None:
         raise
 
 
-def _temporary_name() -> str:
-    return f".normkit-{uuid.uuid4().hex[:8]}{_PARTIAL}"
+def _temporary_name(role: str) -> str:
+    return f".normkit-{role}-{uuid.uuid4().hex[:8]}{_PARTIAL}"
 
 
 def _names_in(folder: Path) -> set[str]:

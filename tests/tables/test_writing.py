@@ -68,6 +68,18 @@ def test_no_text_becomes_a_formula_and_numbers_stay(tmp_path, suffix):
         assert {cell.data_type for cell in openpyxl.load_workbook(path).active["A"]} == {"s"}
 
 
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_our_readers_undo_the_apostrophe(tmp_path, suffix):
+    generator = random.Random(0)
+    rows = [["".join(generator.choices("'=-@ 1a", k=3)), "x"] for _ in range(300)]
+    write_table(path := tmp_path / f"a.{suffix}", ["=a", "b"], rows)
+    table = read_table(path)
+    assert (table.columns[0].name, list(table)) == ("=a", rows)
+    assert convert(path, suffix).read_bytes() == path.read_bytes()
+    write_table(path, ["=a", "b"], rows, overwrite=True, formula_guard=False)
+    assert read_by_others(path) == [["=a", "b"], *rows]
+
+
 def test_a_tsv_without_quoting_stays_without(tmp_path):
     (path := tmp_path / "a.tsv").write_text('a\tb\n"x" y\t5" nail\n')
     assert convert(path, "tsv").read_text() == path.read_text()
@@ -140,7 +152,10 @@ def test_a_failure_midway_keeps_the_old_file(tmp_path, suffix):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_a_killed_process_leaves_nothing(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_killed_process_leaves_nothing(tmp_path, monkeypatch, suffix):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = """if True:
         import os, signal, sys
         from normkit.tables.writing import write_table
@@ -151,7 +166,8 @@ def test_a_killed_process_leaves_nothing(tmp_path):
 
         write_table(sys.argv[1], ["a"], rows())
     """
-    assert subprocess.run([sys.executable, "-c", script, tmp_path / "a.csv"]).returncode == -9
+    command = [sys.executable, "-c", script, tmp_path / f"a.{suffix}"]
+    assert subprocess.run(command).returncode == -9
     assert list(tmp_path.iterdir()) == []
 
 

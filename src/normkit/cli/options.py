@@ -25,6 +25,9 @@ Encoding = Annotated[
         "--encoding",
     ),
 ]
+FormulaGuard = Annotated[
+    bool, typer.Option(help="In CSV and TSV, put an apostrophe before text such as =1+1.")
+]
 
 Sheet = Annotated[str | None, option("By name or number.", _READING, "NAME")]
 Separator = Annotated[str | None, option("A character, tab or none.", _READING)]

@@ -1,27 +1,30 @@
 """What a cell can hold, and how it reads as text."""
 
 import datetime
+import decimal
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from normkit.tables.number_formats import shown_text
+
 Row: TypeAlias = list[Any]
 
-# As in 00000 for a postcode, or 000\-00\-0000: digits to fill, and what stands between them.
-_PADDED_FORMAT = re.compile(r"0[0 -]*0")
+# A subclass comes before its base.
+CELL_TYPES = bool, int, float, datetime.datetime, datetime.date, datetime.time, datetime.timedelta
 _BATCH_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class Column:
-    """A column's name, and the Python or Arrow type that Parquet stores its cells as."""
+    """A column's name, the Python or Arrow type of its cells, and whether a sheet hides it."""
 
     name: str
     type: Any = str
+    hidden: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +36,32 @@ class Formatted:
 
 
 def cell_value(cell: Any) -> Any:
-    """Return a cell without its format. A number that is shown as ``007`` is that text."""
+    """Return a cell without its format. A number shown as ``007`` or ``5 kg`` is that text."""
     if not isinstance(cell, Formatted):
         return cell
-    pattern = cell.number_format.replace("\\", "").replace('"', "")
-    if type(cell.value) is not int or cell.value < 0 or not _PADDED_FORMAT.fullmatch(pattern):
+    if type(cell.value) not in (int, float):
         return cell.value
-    digits = str(cell.value).zfill(pattern.count("0"))
-    surplus = len(digits) - pattern.count("0")
-    return digits[:surplus] + pattern.replace("0", "{}").format(*digits[surplus:])
+    return shown_text(cell.value, cell.number_format) or cell.value
+
+
+def typed_cell(cell: Any, kind: Any) -> Any:
+    """Return a cell's value for a column whose cells must all be of one type."""
+    value = cell_value(cell)
+    if value is None:
+        return None
+    if kind is str:
+        return cell_text(value)
+    if kind is datetime.datetime and type(value) is datetime.date:
+        return datetime.datetime.combine(value, datetime.time())
+    return float(value) if kind is float else value
+
+
+def shortest_floats(array: Any) -> list[float]:
+    """Return NumPy's float32 or float16 as the shortest decimals that read back as them.
+
+    Widened as it is, the float32 19.99 would be 19.989999771118164.
+    """
+    return array.astype(str).astype(float).tolist()
 
 
 def cell_text(cell: Any) -> str:
@@ -62,6 +82,11 @@ def cell_text(cell: Any) -> str:
             return json.dumps(value, ensure_ascii=False, default=cell_text)
         case datetime.date() | datetime.time():
             return value.isoformat()
+        case datetime.timedelta():  # in hours, as a sheet shows it
+            hours, rest = divmod(abs(value), datetime.timedelta(hours=1))
+            return f"{'-' * (value.days < 0)}{hours}{str(rest)[1:]}"
+        case decimal.Decimal():
+            return f"{value:f}"  # and not 0E-18
         case bytes():
             return value.decode(errors="backslashreplace")
         case _:

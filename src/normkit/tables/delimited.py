@@ -206,7 +206,7 @@ def _rows(file: TextFile, dialect: _Dialect, notify: Notify) -> Iterator[Numbere
                     f"{file.path}, line {line:,} opens a quote, so {breaks + 1:,} lines that look "
                     "like rows were read as one. If it is a stray quote, remove it."
                 )
-            yield line, row
+            yield line, list(map(_unguarded, row)) if "'" in "".join(row) else row
             line += breaks + 1
     except csv.Error as error:
         place = f"{file.path}, line {line:,}"
@@ -235,20 +235,36 @@ def would_run(text: str) -> bool:
     return bool(_FORMULA.match(text) and not _HARMLESS.fullmatch(text))
 
 
+def _guarded(text: str) -> str:
+    """Text that looks guarded already gets an apostrophe too, so that it reads back as it was."""
+    return f"'{text}" if would_run(text.lstrip("'")) else text
+
+
+def _unguarded(text: str) -> str:
+    return text[1:] if text.startswith("'") and would_run(text.lstrip("'")) else text
+
+
 def write_delimited(
-    file: IO[bytes], columns: Sequence[Column], rows: Iterable[Row], separator: str, *, quoted: bool
+    file: IO[bytes],
+    columns: Sequence[Column],
+    rows: Iterable[Row],
+    separator: str,
+    *,
+    quoted: bool,
+    formula_guard: bool = True,
 ) -> None:
     """Write CSV or TSV. A TSV cell is quoted only if it must be, since many readers never unquote.
 
     Without ``quoted``, even a cell that starts with a quote is written to a TSV as it is.
+    With ``formula_guard``, text that a spreadsheet would run gets an apostrophe in front.
     """
     special = '[,"\r\n]' if separator == "," else '[\t\r\n]|^"' if quoted else "[\t\r\n]"
     needs_quotes = re.compile(special).search
 
     def written(cell: Any) -> str:
         text = cell_text(cell)
-        if would_run(text) and isinstance(cell_value(cell), str):
-            text = f"'{text}"
+        if formula_guard and isinstance(cell_value(cell), str):
+            text = _guarded(text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
 
     for row in itertools.chain([[column.name for column in columns]], rows):

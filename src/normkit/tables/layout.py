@@ -3,9 +3,10 @@
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from normkit.errors import FileError, OptionError
 from normkit.tables.cells import Column, Row, cell_text, is_blank
@@ -16,6 +17,7 @@ Expected: TypeAlias = Sequence[Sequence[str]]  # sets of names, one of which a h
 
 SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 30
+_MOST_HEADER_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class UnclearFileError(FileError):
         self.option = option
 
 
+class Merge(NamedTuple):
+    """A sheet's merged cell: the numbers of its rows, and the indices of its columns."""
+
+    rows: range
+    columns: range
+
+
 @dataclass(frozen=True)
 class Source:
     """What a format makes of a file."""
@@ -60,6 +69,9 @@ class Source:
     typed: bool = False  # cells are of any type, and the columns do not say which
     quoted: bool = True
     plain_lines: bool = False
+    merges: Sequence[Merge] = ()
+    hidden: Collection[int] = ()  # the indices of a sheet's hidden columns
+    parquet: Path | None = None  # the file, if it is one
 
 
 def fold_name(name: str) -> str:
@@ -79,6 +91,27 @@ def find_header(rows: Sequence[Row], expected: Expected) -> int | None:
         return by_shape
     named = (i for i, row in enumerate(rows[:_MOST_TITLE_ROWS]) if holds_names(row, expected))
     return next(named, by_shape)
+
+
+def joined_header(
+    rows: Sequence[NumberedRow], number: int, merges: Sequence[Merge]
+) -> tuple[range, Row]:
+    """Return the rows that merged cells tie to the header, and its names across those rows.
+
+    ``Sales``, merged above ``Q1`` and ``Q2``, gives ``Sales Q1`` and ``Sales Q2``.
+    """
+    cells = dict(rows)
+    spans = [m.rows for m in merges if number in m.rows and 1 < len(m.rows) <= _MOST_HEADER_ROWS]
+    if not spans:
+        return range(number, number + 1), cells[number]
+    levels = range(min(span.start for span in spans), max(span.stop for span in spans))
+    texts = [dict(enumerate(map(cell_text, cells.get(level, ())))) for level in levels]
+    for merge in merges:
+        if merge.rows.start in levels:
+            level = texts[merge.rows.start - levels.start]
+            level |= dict.fromkeys(merge.columns, level.get(merge.columns.start, ""))
+    parts = ([level.get(index) for level in texts] for index in range(max(map(len, texts))))
+    return levels, [" ".join(filter(None, dict.fromkeys(names))) for names in parts]
 
 
 def extent(row: Row) -> int:

@@ -23,6 +23,20 @@ def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
         )
 
 
+def check_xlsx_capacity(path: Path, rows: int = 0, columns: int = 0, longest_cell: int = 0) -> None:
+    """Refuse a table that a sheet cannot hold."""
+    for count, limit, what in (
+        (rows + 1, XLSX_ROWS, "rows"),
+        (columns, COLUMNS, "columns"),
+        (longest_cell, XLSX_CELL_CHARACTERS, "characters in a cell"),
+    ):
+        if count > limit:
+            raise FileError(
+                f"{path} would need {count:,} {what}, and the limit of xlsx is {limit:,}. "
+                "Write .csv or .parquet instead."
+            )
+
+
 def overlong_line(name: Path | str, number: int) -> FileError:
     return FileError(
         f"{name}, line {number:,} is longer than the limit of {LINE_CHARACTERS:,} characters. "

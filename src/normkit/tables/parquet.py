@@ -3,18 +3,30 @@
 import contextlib
 import datetime
 import itertools
+import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from normkit.errors import FileError
 from normkit.tables import limits
-from normkit.tables.cells import Column, Row, batched, cell_text, cell_value, distinct_names
+from normkit.tables.cells import (
+    Column,
+    Row,
+    batched,
+    cell_text,
+    distinct_names,
+    shortest_floats,
+    typed_cell,
+)
 from normkit.tables.extras import library_for
 from normkit.tables.layout import NumberedRow, Source
+from normkit.tables.table import TableFile
 
 _READ_ROWS = 512
 _GROUP_ROWS = 65_536
+_MICROSECOND = datetime.timedelta(microseconds=1)
 _ARROW_NAMES = {
     str: "string",
     bool: "bool",
@@ -25,6 +37,8 @@ _ARROW_NAMES = {
     datetime.time: "time64[us]",
     datetime.timedelta: "duration[us]",
 }
+# Other programs' own copies of the schema. They would trust these, and miss a new column.
+_SCHEMA_KEYS = re.compile(rb"ARROW:schema|.*spark.*row\.metadata|.*(avro|iceberg)\.schema")
 
 
 def open_parquet(path: Path) -> Source:
@@ -37,10 +51,10 @@ def open_parquet(path: Path) -> Source:
         numbers = itertools.count(1)
         with _opened(path) as file:
             for batch in file.iter_batches(_READ_ROWS, use_threads=False):
-                for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                for row in zip(*map(_cells, batch.columns), strict=True):
                     yield next(numbers), list(row)
 
-    return Source(str(path), "row", rows, columns)
+    return Source(str(path), "row", rows, columns, parquet=path)
 
 
 @contextlib.contextmanager
@@ -53,28 +67,126 @@ def _opened(path: Path) -> Iterator[Any]:
         raise FileError(f"Cannot read {path} as Parquet ({error}). Export it again.") from None
 
 
-def write_parquet(file: IO[bytes], columns: Sequence[Column], rows: Iterable[Row]) -> None:
+def _cells(array: Any) -> list[Any]:
+    """Return an Arrow array as Python's values, which lack float32 and nanoseconds."""
+    kind, types = array.type, library_for("Parquet").types
+    if types.is_float32(kind) or types.is_float16(kind):
+        cells = shortest_floats(array.to_numpy(zero_copy_only=False))
+    elif getattr(kind, "unit", None) == "ns":
+        cells = _nanosecond_cells(array)
+    elif types.is_struct(kind):
+        names = [field.name for field in kind]
+        members = zip(*map(_cells, array.flatten()), strict=True)
+        cells = [dict(zip(names, values, strict=True)) for values in members]
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        items = iter(_cells(array.flatten()))
+        cells = [list(itertools.islice(items, len(each) if each.is_valid else 0)) for each in array]
+    else:
+        return array.to_pylist()
+    valid = array.is_valid().to_pylist()
+    return [cell if is_valid else None for cell, is_valid in zip(cells, valid, strict=True)]
+
+
+def _nanosecond_cells(array: Any) -> list[Any]:
+    """Return times as Python's, or as text where they are finer than a microsecond."""
+    arrow, kind = library_for("Parquet"), array.type
+    if arrow.types.is_timestamp(kind):
+        coarse = arrow.timestamp("us", kind.tz)
+    else:
+        coarse = arrow.type_for_alias(str(kind).replace("[ns]", "[us]"))
+    counts = [count or 0 for count in array.cast("int64").to_pylist()]
+    cells = arrow.array([count // 1000 for count in counts], coarse).to_pylist()
+    for index, count in enumerate(counts):
+        if count % 1000:
+            if count < 0 and arrow.types.is_duration(kind):  # its digits count away from zero
+                cells[index], count = f"-{cell_text(-cells[index] - _MICROSECOND)}", -count
+            text, digits = cell_text(cells[index]), f".{count % 10**9:09}"
+            cells[index] = re.sub(r"(?<=:\d\d:\d\d)(\.\d+)?", digits, text, count=1)
+    return cells
+
+
+def write_parquet(
+    file: IO[bytes], columns: Sequence[Column], rows: Iterable[Row], source: TableFile | None
+) -> None:
+    """Write rows. The unchanged columns of a Parquet ``source`` are copied from its file."""
     arrow = library_for("Parquet")
-    types = [
-        arrow.type_for_alias(_ARROW_NAMES[c.type]) if isinstance(c.type, type) else c.type
-        for c in columns
-    ]
-    schema = arrow.schema(list(zip(distinct_names(columns), types, strict=True)))
+    original = _Original(source) if source is not None and source.parquet else None
+    fields = []
+    for name, column in zip(distinct_names(columns), columns, strict=True):
+        is_python = isinstance(column.type, type)
+        field = arrow.field(name, _ARROW_NAMES[column.type] if is_python else column.type)
+        fields.append(original.field(column, field) if original else field)
+    schema = arrow.schema(fields, original.metadata(fields) if original else None)
     with arrow.parquet.ParquetWriter(file, schema) as writer:
         for batch in batched(rows, _GROUP_ROWS):
-            arrays = [
-                arrow.array([_storable(row[index], column.type) for row in batch], types[index])
-                for index, column in enumerate(columns)
-            ]
+            stored = original.take(len(batch)) if original else {}
+            arrays = []
+            for index, column in enumerate(columns):
+                cells = [row[index] for row in batch]
+                array = stored.get(id(column))
+                if array is None or not _holds(array, cells):
+                    values = [typed_cell(cell, column.type) for cell in cells]
+                    array = arrow.array(values, fields[index].type)
+                arrays.append(array)
             writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
 
 
-def _storable(cell: Any, kind: Any) -> Any:
-    value = cell_value(cell)
-    if value is None:
-        return None
-    if kind is str:
-        return cell_text(value)
-    if kind is datetime.datetime and type(value) is datetime.date:
-        return datetime.datetime.combine(value, datetime.time())
-    return value
+def _holds(chunked: Any, cells: list[Any]) -> bool:
+    stored = [cell for array in chunked.chunks for cell in _cells(array)]
+    return stored == cells or repr(stored) == repr(cells)  # NaN differs from itself
+
+
+class _Original:
+    """The file that rows come from. It has what cells lack, such as the order of categories."""
+
+    def __init__(self, table: TableFile) -> None:
+        assert table.parquet
+        self._places = {id(column): index for index, column in enumerate(table.columns)}
+        with _opened(table.parquet) as file:
+            self._schema = file.schema_arrow
+        self._batches, self._unused = self._read(table.parquet), list[Any]()
+
+    def field(self, column: Column, new: Any) -> Any:
+        index = self._places.get(id(column))
+        return new if index is None else self._schema.field(index).with_name(new.name)
+
+    def take(self, count: int) -> dict[int, Any]:
+        """Return the next rows, as an array for the ``id`` of each of the source's columns."""
+        missing = count - sum(map(len, self._unused))
+        while missing > 0 and (batch := next(self._batches, None)) is not None:
+            self._unused.append(batch)
+            missing -= len(batch)
+        rows = library_for("Parquet").Table.from_batches(self._unused, self._schema)
+        self._unused = rows.slice(count).to_batches()
+        return {key: rows.column(index).slice(0, count) for key, index in self._places.items()}
+
+    def metadata(self, fields: Sequence[Any]) -> dict[bytes, bytes]:
+        """Return the file's metadata, without what is no longer true of the new ``fields``."""
+        metadata = dict(self._schema.metadata or {})
+        if list(self._schema) == list(fields):
+            return metadata
+        if pandas := metadata.pop(b"pandas", None):
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # not pandas' own
+                metadata[b"pandas"] = self._pandas_metadata(json.loads(pandas), fields)
+        return {key: value for key, value in metadata.items() if not _SCHEMA_KEYS.fullmatch(key)}
+
+    def _pandas_metadata(self, described: dict[str, Any], fields: Sequence[Any]) -> bytes:
+        """Keep pandas' index, and the dtypes of the columns whose type is as it was."""
+        old, new = ({field.name: field.type for field in side} for side in (self._schema, fields))
+        untyped = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
+        described["columns"] = [
+            entry if new[entry["field_name"]] == old[entry["field_name"]] else entry | untyped
+            for entry in described["columns"]
+            if entry["field_name"] in new
+        ]
+        described["index_columns"] = [
+            index for index in described["index_columns"] if isinstance(index, dict) or index in new
+        ]
+        if new.keys() - old.keys():
+            described["column_indexes"] = []  # it may say that every name is a number or a pair
+        return json.dumps(described).encode()
+
+    @staticmethod
+    def _read(path: Path) -> Iterator[Any]:
+        with _opened(path) as file:
+            yield from file.iter_batches(_READ_ROWS, use_threads=False)

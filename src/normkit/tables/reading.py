@@ -9,6 +9,7 @@ from pathlib import Path
 from normkit.errors import FileError
 from normkit.tables.decoding import Encoding
 from normkit.tables.delimited import open_delimited
+from normkit.tables.extras import library_for
 from normkit.tables.jsonl import open_jsonl
 from normkit.tables.layout import (
     Expected,
@@ -20,7 +21,6 @@ from normkit.tables.layout import (
 from normkit.tables.parquet import open_parquet
 from normkit.tables.table import TableFile
 from normkit.tables.text import TextFile, empty_file, explaining_failures
-from normkit.tables.xlsx import open_xlsx
 
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
 
@@ -75,6 +75,9 @@ def _open(
             "Unpack it, or save it as xlsx or CSV without a password."
         )
     if start.startswith(b"PK\x03\x04"):
+        library_for("xlsx")
+        from normkit.tables.xlsx.reading import open_xlsx
+
         return open_xlsx(path, layout.sheet, expected, notify)
     if start == b"PAR1\x15" or suffix == ".parquet":
         return open_parquet(path)

@@ -3,12 +3,14 @@
 import datetime
 import difflib
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from normkit.errors import FileError
 from normkit.tables import limits
-from normkit.tables.cells import Column, Row, cell_text, cell_value, is_blank
+from normkit.tables.cells import CELL_TYPES, Column, Row, cell_text, cell_value, is_blank
 from normkit.tables.layout import (
     SAMPLE_ROWS,
     Expected,
@@ -18,6 +20,7 @@ from normkit.tables.layout import (
     extent,
     find_header,
     fold_name,
+    joined_header,
 )
 from normkit.tables.text import empty_file
 
@@ -36,13 +39,18 @@ class TableFile:
         longest_cell: In characters.
         quoted: False for a TSV in which quotes are ordinary text.
         plain_lines: True if the file showed no columns, so that each line is a row.
+        parquet: The file, if it is Parquet.
     """
 
     def __init__(
-        self, source: Source, header_row: int | None, expected: Expected, notify: Notify
+        self,
+        source: Source,
+        header_row: int | None = None,
+        expected: Expected = (),
+        notify: Notify = warnings.warn,
     ) -> None:
         self._source, self.name, self.quoted = source, source.name, source.quoted
-        self.plain_lines = source.plain_lines
+        self.plain_lines, self.parquet = source.plain_lines, source.parquet
         self._header_number = 0
         if source.columns is not None:
             header = list(source.columns)
@@ -53,6 +61,11 @@ class TableFile:
         self._survey(header, notify)
         if not self.columns:
             raise empty_file(self.name)
+        if hidden := [repr(column.name[:60]) for column in self.columns if column.hidden]:
+            notify(
+                f"{self.name} has hidden columns, which only an xlsx output can keep hidden: "
+                f"{', '.join(hidden[:_MOST_LISTED])}."
+            )
 
     def __len__(self) -> int:
         return self._length
@@ -128,9 +141,10 @@ class TableFile:
             index = find_header([row for _, row in sample], expected)
             if index is None:
                 return []
-            found = sample[index]
-            if index:
-                notify(f"The header is at {self.place(found[0])}. The text above it was left out.")
+            levels, names = joined_header(sample, sample[index][0], self._source.merges)
+            found = levels[-1], names
+            if levels[0] > sample[0][0]:
+                notify(f"The header is at {self.place(levels[0])}. The text above it was left out.")
         self._header_number = found[0]
         return [Column(cell_text(cell)) for cell in found[1]]
 
@@ -170,7 +184,8 @@ class TableFile:
         if self._length < rows:
             notify(f"Blank rows within {self.name} were left out: {rows - self._length:,}.")
         self.columns: Sequence[Column] = [
-            _column(header, index, types.get(index)) for index in self._kept
+            replace(_column(header, index, types.get(index)), hidden=index in self._source.hidden)
+            for index in self._kept
         ]
 
 
@@ -179,9 +194,11 @@ class _LongInteger:
 
 
 def _type_of(value: Any) -> type:
+    if type(value) is str:
+        return str
     if type(value) is int and abs(value) > 2**53:
         return _LongInteger if abs(value) < 2**63 else str
-    return str if isinstance(value, list | dict) else type(value)
+    return next((kind for kind in (type(None), *CELL_TYPES) if isinstance(value, kind)), str)
 
 
 def _column(header: list[Column], index: int, types: set[type] | None) -> Column:

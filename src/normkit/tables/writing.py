@@ -10,10 +10,10 @@ from normkit.tables.cells import Column, Row
 from normkit.tables.delimited import write_delimited
 from normkit.tables.extras import library_for
 from normkit.tables.jsonl import write_jsonl
+from normkit.tables.limits import check_xlsx_capacity
 from normkit.tables.parquet import write_parquet
 from normkit.tables.reading import suffix_of
 from normkit.tables.table import TableFile
-from normkit.tables.xlsx import check_capacity, write_xlsx
 
 _TEXT_FORMATS = {".csv": "CSV", ".tsv": "TSV", ".txt": "TSV", ".jsonl": "JSON", ".ndjson": "JSON"}
 _OTHER_FORMATS = {".xlsx": "xlsx", ".parquet": "Parquet"}
@@ -36,7 +36,7 @@ def check_output(
     if kind in _OTHER_FORMATS.values():
         library_for(kind)
     if kind == "xlsx" and source is not None:
-        check_capacity(path, len(source), len(source.columns), source.longest_cell)
+        check_xlsx_capacity(path, len(source), len(source.columns), source.longest_cell)
 
 
 def write_table(
@@ -46,6 +46,7 @@ def write_table(
     *,
     overwrite: bool = False,
     source: TableFile | None = None,
+    formula_guard: bool = True,
 ) -> None:
     """Stream rows into a .csv, .tsv, .txt (tabs), .jsonl, .xlsx or .parquet file.
 
@@ -59,7 +60,9 @@ def write_table(
         columns: A bare name stands for a column of text.
         rows: Lists with one cell a column.
         overwrite: Replace a file of that name.
-        source: The table that the rows come from. If it is a TSV without quoting, so is this.
+        source: The table that the rows come from. If it is a TSV without quoting, so is this. If
+            both are Parquet, its unchanged columns and its metadata are copied.
+        formula_guard: Put that apostrophe in CSV and TSV. Our own readers remove it again.
     """
     path = Path(path)
     check_output(path, overwrite=overwrite, source=source)
@@ -67,14 +70,19 @@ def write_table(
     typed = [Column(column) if isinstance(column, str) else column for column in columns]
     with writing_file(path, overwrite=overwrite) as file:
         if kind == "xlsx":
+            from normkit.tables.xlsx.writing import write_xlsx
+
             write_xlsx(file, path, typed, rows)
         elif kind == "Parquet":
-            write_parquet(file, typed, rows)
+            write_parquet(file, typed, rows, source)
         elif kind == "JSON":
             write_jsonl(file, typed, rows)
         else:
             separator = "," if kind == "CSV" else "\t"
-            write_delimited(file, typed, rows, separator, quoted=source is None or source.quoted)
+            quoted = source is None or source.quoted
+            write_delimited(
+                file, typed, rows, separator, quoted=quoted, formula_guard=formula_guard
+            )
 
 
 def _format_of(path: Path) -> str:
