@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import normkit
-from normkit.rewrite.made_up import example_for
+from normkit._hf import example_for
 
 WRONG = 1e-4
 SECONDS = 90

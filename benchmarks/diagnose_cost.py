@@ -18,10 +18,9 @@ from real_weights import resident
 from torch import nn
 
 import normkit
+from normkit._hf import example_for, load_model
 from normkit._model.inputs import Example, tensors_in
 from normkit.diagnostics import Monitor
-from normkit.rewrite.made_up import example_for
-from normkit.rewrite.pretrained import from_pretrained
 
 REFERENCE = {"tiny": ({}, (12, 64)), "small": ({"blocks": 6, "width": 256, "heads": 4}, (8, 128))}
 
@@ -30,7 +29,7 @@ def load(name: str) -> tuple[nn.Module, Example]:
     if name in REFERENCE:
         options, shape = REFERENCE[name]
         return normkit.lab.GPT(**options).eval(), Example.of(torch.randint(256, shape))
-    model = from_pretrained(name).float()
+    model = load_model(name).float()
     rows = [example_for(model, seed, length=128) for seed in range(2)]
     return model, Example.of({key: torch.cat([row[key] for row in rows]) for key in rows[0]})
 

@@ -21,8 +21,7 @@ import transformers
 from torch import nn
 
 import normkit
-from normkit.rewrite.made_up import example_for
-from normkit.rewrite.pretrained import from_pretrained
+from normkit._hf import example_for, load_model
 
 MODELS = (
     "openai-community/gpt2",
@@ -77,7 +76,7 @@ def main() -> None:
     print("| Model | Rewrite | Changed | Error | Seconds | Extra peak memory | A forward pass |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for name in parser.parse_args().models:
-        model = from_pretrained(name).float()
+        model = load_model(name).float()
         for parameter in model.parameters():  # bring a mapped file's pages in before counting
             parameter.data = parameter.data.clone()
         expected, norms = observe(model), len(normkit.find(model))

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from normkit.rewrite.made_up import example_for
+from normkit._hf import example_for
 
 _HEADS = (
     modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,

@@ -95,7 +95,7 @@ def test_a_model_without_its_tokenizer_gets_random_input_and_a_note(command, fol
     ("arguments", "cause"),
     [
         ("nobody/no-such-model", "Cannot load the model 'nobody/no-such-model'"),
-        ("./missing", "is not a folder"),
+        ("./missing", "does not exist"),
         ("{}/text --text empty.txt", "empty.txt is empty"),
         ("{}/text --text missing.txt", "missing.txt does not exist"),
         ("{}/text --text own.txt --images broken", "not both"),

@@ -11,8 +11,8 @@ from support.rewrite import Wired, ready
 from torch import nn
 
 import normkit
+from normkit._hf import example_for
 from normkit.errors import InputError
-from normkit.rewrite.made_up import example_for
 
 
 @pytest.mark.parametrize(

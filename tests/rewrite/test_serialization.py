@@ -15,7 +15,7 @@ from torch import nn
 
 import normkit
 from normkit import NormkitError
-from normkit.rewrite.made_up import example_for
+from normkit._hf import example_for
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "model-v1"
 
@@ -160,7 +160,7 @@ def rewrite_file(name, change):
             "method 'mine'",
         ),
         (lambda folder: (folder / "normkit.safetensors").unlink(), "Cannot read"),
-        (shutil.rmtree, "has no normkit.json"),
+        (shutil.rmtree, "does not exist"),
     ],
 )
 def test_a_damaged_or_newer_folder_leaves_the_model_alone(damage, message, tmp_path):
@@ -221,7 +221,7 @@ def test_convert(command, checkpoint, tmp_path):
         ("stock -o out", "Nothing to do"),
         ("stock --swap dyy -o out", "Did you mean 'dyt'"),
         ("stock --fold -o stock", "is the input"),
-        ("./missing --fold -o out", "not a folder"),
+        ("./missing --fold -o out", "does not exist"),
         ("empty --fold -o out", "Cannot load the model"),
         ("remote --fold -o out", "--trust-remote-code"),
         ("pickled --fold -o out", "safetensors"),

@@ -49,7 +49,7 @@ def test_the_stored_sample_opens():
 
 def test_a_named_model_is_pickled_and_saved_by_its_name(monkeypatch, tmp_path):
     loaded = []
-    monkeypatch.setattr(encoders, "load_model", lambda name: loaded.append(name) or WordVectors())
+    monkeypatch.setattr(encoders, "_load", lambda name: loaded.append(name) or WordVectors())
     linker = Linker(JOBS, encoder="some/model", index=tmp_path)
     pickled = pickle.dumps(linker)
     assert b"WordVectors" not in pickled

@@ -74,7 +74,7 @@ def test_a_model_survives_an_editor(tmp_path):
         (lambda text: text.replace('"format_version":1', '"format_version":2'), "Upgrade"),
         (lambda text: text.replace('"model"', '"modal"'), "lacks 'model'"),
         (lambda _: KEYPHRASES.read_text(), "holds a keyphrase extractor"),
-        (lambda _: "[1]", "names no kind"),
+        (lambda _: "[1]", "was not written by"),
         (lambda _: "[" * 100_000, "is damaged"),
         (lambda _: "", "is empty"),
     ],

@@ -45,12 +45,11 @@ def convert(
     if Path(model).resolve() == output.resolve():
         raise FileError(f"{output} is the input. Choose another folder for the result.")
 
-    from normkit import catalog, rewrite
+    from normkit import _hf, catalog, rewrite
     from normkit._model.inputs import Example
     from normkit.report import terminal
-    from normkit.rewrite import pretrained, serialization
+    from normkit.rewrite import serialization
     from normkit.rewrite.changes import Baseline
-    from normkit.rewrite.made_up import example_for
 
     steps: dict[str, Any] = {"to_rmsnorm": rewrite.to_rmsnorm} if to_rmsnorm else {}
     if swap:
@@ -65,10 +64,10 @@ def convert(
 
     if not quiet:
         terminal.say(f"Loading {model}")
-    with pretrained.without_progress_bars(quiet):
+    with _hf.without_progress_bars(quiet):
         network = serialization.load_any(model, trust_remote_code=trust_remote_code)
-    example = example_for(network)
-    baseline = Baseline(network, [Example.of(example_for(network, seed=1))])
+    example = _hf.example_for(network)
+    baseline = Baseline(network, [Example.of(_hf.example_for(network, seed=1))])
     before = _milliseconds(network, example)
     for name, step in steps.items():
         if not quiet:

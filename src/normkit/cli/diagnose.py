@@ -44,20 +44,20 @@ def diagnose(
     if output:
         _check_output(output, [Path(model), text, images], overwrite)
 
-    from normkit import diagnostics
+    from normkit import _hf, diagnostics
     from normkit.diagnostics import report
     from normkit.diagnostics.samples.batches import Limits
     from normkit.diagnostics.samples.choice import batches_for
     from normkit.diagnostics.samples.images import list_images
     from normkit.diagnostics.samples.text import load_text
     from normkit.report import terminal
-    from normkit.rewrite import pretrained, serialization
+    from normkit.rewrite import serialization
 
     content = load_text(text, encoding) if text else None
     paths = list_images(images) if images else None
     if not quiet:
         terminal.say(f"Loading {model}")
-    with pretrained.without_progress_bars(quiet):
+    with _hf.without_progress_bars(quiet):
         network = serialization.load_any(model, trust_remote_code=trust_remote_code)
     if float32:
         network.float()

@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import nn
 
 from normkit._files import write_atomically
-from normkit._formats import finite_only
+from normkit._storage import finite_only
 from normkit.diagnostics import report
 from normkit.diagnostics.checks import norms, signal
 from normkit.diagnostics.checks.findings import Finding

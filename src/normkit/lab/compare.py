@@ -13,9 +13,8 @@ from normkit.lab.data.inputs import Inputs
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.distributed.launching import joined
 from normkit.lab.models import building
-from normkit.lab.results import stored
 from normkit.lab.results.comparison import Comparison
-from normkit.lab.results.folder import OutputFolder
+from normkit.lab.results.folder import OutputFolder, differences
 from normkit.lab.train import machine
 from normkit.lab.train.checkpoint import Checkpoints
 from normkit.lab.train.dry_run import dry_run
@@ -95,7 +94,7 @@ def compare(
 
 def _check_team(team: DistributedContext, settings: Settings) -> None:
     own = settings.to_dict() | {"parallel": settings.parallel}
-    changes = stored.differences(team.led(lambda: own), own)
+    changes = differences(team.led(lambda: own), own)
     if team.any(bool(changes)):
         raise OptionError(
             f"The processes were given different settings{''.join(f': {c}' for c in changes[:1])}. "

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,38 @@ import torch
 from torch import Tensor, nn
 
 import normkit
-from normkit import catalog
-from normkit._files import check_folder, replacing_folder
-from normkit._formats import check_digest, file_digest, read_manifest, reporting_damage
+from normkit import _hf, catalog
+from normkit._files import check_folder
 from normkit._model.detect.sites import UNFINISHED
 from normkit._model.detect.standin import own_class
 from normkit._model.inputs import summarize
 from normkit._model.undo import Journal
 from normkit._model.wrappers import unwrapped
+from normkit._storage import Format, file_digest
 from normkit.errors import FileError, NormkitError, RewriteError
 from normkit.nn.blend import Blend
-from normkit.rewrite import edits, pretrained
+from normkit.rewrite import edits
 from normkit.rewrite.changes import TOLERANCE, transaction
 
 FORMAT_VERSION = 1
 MANIFEST = "normkit.json"
 # No stock loader looks for this name, so none can put these weights into the original layers.
 WEIGHTS = "normkit.safetensors"
+_FORMAT = Format(
+    writer="normkit.save",
+    version=FORMAT_VERSION,
+    name=MANIFEST,
+    checksum=lambda manifest, folder: file_digest(folder / WEIGHTS),
+    lists_files=True,
+)
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
+    *("sentencepiece.bpe.model", "source.spm", "target.spm", "normalizer.json"),
+    *("chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
+)
+# Any other value can name a kernel to download and run.
+_ATTENTIONS, _EXPERTS = ("eager", "sdpa"), ("eager", "batched_mm", "grouped_mm")
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin", "*.h5", "*.msgpack", "*.gguf")
 
 
@@ -51,43 +67,36 @@ def save(
         overwrite: Replace a model that ``save`` stored there. Other files stay.
     """
     model, folder = unwrapped(model), Path(folder)
-    superseded = check_destination(folder, overwrite=overwrite)
+    check_destination(folder, overwrite=overwrite)
     for name, module in model.named_modules():
         if isinstance(module, Blend):
             raise RewriteError(f"Cannot save {name!r}: {UNFINISHED}, or store the state dict.")
     tensors, aliases = _distinct_tensors(model)
     manifest = {
-        "format_version": FORMAT_VERSION,
         "normkit": normkit.__version__,
-        "transformers": pretrained.describe(model),
+        "transformers": _describe(model),
         "recipe": list(edits.recipe(model)),
         "layers": _catalogue_layers(model),
         "aliases": aliases,
         "buffer_types": {name: str(buffer.dtype) for name, buffer in _unsaved_buffers(model)},
+        "sha256": None,  # its place in the file
     }
     try:
         json.dumps(manifest, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise RewriteError(f"A swap's option cannot be stored as JSON ({error}).") from None
-    with replacing_folder(folder, superseded) as staging:
+    with _FORMAT.writing(folder, manifest) as staging:
         safetensors.torch.save_file(tensors, staging / WEIGHTS)
-        pretrained.write_companions(model, staging, tokenizer)
-        manifest["sha256"] = file_digest(staging / WEIGHTS)
-        manifest["files"] = sorted(path.name for path in staging.iterdir())
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+        _write_companions(model, staging, tokenizer)
 
 
-def check_destination(folder: Path, *, overwrite: bool) -> list[str]:
-    """Refuse a folder that must not be written. Return the files that a save would supersede."""
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder that must not be written."""
     check_folder(folder, overwrite=True)
     for pattern in _OTHER_WEIGHTS:
         if other := next((path for path in folder.glob(pattern) if path.name != WEIGHTS), None):
             raise FileError(f"{folder} holds another model's {other.name}. Choose another folder.")
     check_folder(folder, overwrite=overwrite)
-    try:
-        return [str(name) for name in _read_manifest(folder)["files"]]
-    except (FileError, KeyError, TypeError):
-        return []
 
 
 def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -135,7 +144,10 @@ def load_any(name: str, *, trust_remote_code: bool = False) -> Any:
     """Load a folder that :func:`save` wrote, a transformers folder, or a name on the hub."""
     if (Path(name) / MANIFEST).exists():
         return load(name)
-    return pretrained.from_pretrained(name, trust_remote_code=trust_remote_code)
+    model = _hf.load_model(name, trust_remote_code=trust_remote_code)
+    if not Path(name).is_dir():
+        _fetch_companions(name)
+    return model
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
@@ -147,12 +159,10 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
             all. A transformers model is rebuilt without this, in eval mode.
     """
     folder = Path(folder)
-    manifest = _read_manifest(folder)
-    with reporting_damage(folder / WEIGHTS, "Copy it again."):
-        check_digest(file_digest(folder / WEIGHTS), manifest.get("sha256"))
-    rebuilt = model is None
+    with _FORMAT.reading(folder) as manifest:
+        rebuilt = model is None
     if model is None:
-        model = pretrained.rebuild(folder, manifest.get("transformers"))
+        model = _rebuild(folder, manifest.get("transformers"))
 
     inner = unwrapped(model)
     with transaction(inner) as (changes, journal):
@@ -177,10 +187,6 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None) -> Any:
             ) from error
     changes._forget()
     return model
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    return read_manifest(folder / MANIFEST, FORMAT_VERSION, writer="normkit.save")
 
 
 def _replay(journal: Journal, model: nn.Module, manifest: dict[str, Any]) -> None:
@@ -242,3 +248,79 @@ def _fill(
                 target.data = fresh
             else:
                 journal.set_values(target, fresh)
+
+
+def _describe(model: Any) -> dict[str, Any] | None:
+    """Return what :func:`rebuild` needs beyond ``config.json``, if it can rebuild this model."""
+    if not _hf.is_pretrained(model) or _hf.stock_class(type(model).__name__) is not type(model):
+        return None
+    return {
+        "architecture": type(model).__name__,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "attention": model.config._attn_implementation,
+        "experts": getattr(model.config, "_experts_implementation", None),
+    }
+
+
+def _write_companions(model: Any, folder: Path, tokenizer: Any) -> None:
+    if _hf.is_pretrained(model):
+        model.config.to_json_file(folder / "config.json")
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        for name in _COMPANIONS:
+            if source := _local_file(model.name_or_path, name):
+                shutil.copyfile(source, folder / name)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def _local_file(origin: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not origin or Path(origin).is_dir():
+        return Path(origin, name) if origin and Path(origin, name).is_file() else None
+    try:
+        cached = try_to_load_from_cache(origin, name)
+    except ValueError:  # a folder that is gone, which is no name on the hub either
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _rebuild(folder: Path, description: Any) -> Any:
+    """Build the saved architecture, with random weights."""
+    if not isinstance(description, dict):
+        raise FileError(
+            f"{folder} does not hold one of transformers' own architectures. Build the model as it "
+            "was before any rewrite, and call normkit.load(folder, model)."
+        )
+    library, kind = _hf.transformers(), _hf.stock_class(description.get("architecture"))
+    if kind is None:
+        raise FileError(
+            f"{folder} holds a {description.get('architecture')!r}, which this version of "
+            "transformers does not have. Upgrade it, or pass the model to normkit.load."
+        )
+    try:
+        config = kind.config_class.from_json_file(folder / "config.json")
+        attention, experts = description["attention"], description["experts"]
+        config._attn_implementation = attention if attention in _ATTENTIONS else None
+        config._experts_implementation = experts if experts in _EXPERTS else None
+        with torch.random.fork_rng(devices=[]):
+            model = kind._from_config(config, dtype=getattr(torch, description["dtype"]))
+        if (folder / "generation_config.json").is_file():
+            model.generation_config = library.GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # each architecture checks its configuration in its own way
+        raise FileError(
+            f"The configuration in {folder} is damaged ({summarize(error)})."
+        ) from error
+    model.name_or_path = model.config.name_or_path = str(folder)
+    return model.eval()
+
+
+def _fetch_companions(name: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    for file in _COMPANIONS:
+        try:
+            hf_hub_download(name, file)
+        except Exception:  # most of these files do not exist for any one model
+            continue

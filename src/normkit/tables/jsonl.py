@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from normkit._files import writing_file
-from normkit._formats import finite_only
+from normkit._storage import finite_only
 from normkit.errors import FileError
 from normkit.tables import limits
 from normkit.tables.cells import Column, Row, cell_text, cell_value, distinct_names

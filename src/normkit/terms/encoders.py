@@ -1,7 +1,6 @@
 """Turning texts into unit vectors, with a sentence-transformers model or the user's own."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from normkit._extras import require
-from normkit.errors import FileError, InputError, NormkitError, OptionError
+from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.retrieval import unit_length
 from normkit.terms.arrays import Floats
@@ -96,50 +95,11 @@ class Encoder:
         return unit_length(vectors)
 
 
-def load_model(name: str, device: str | None = None) -> Any:
-    """Return a sentence-transformers model, unless that would read a pickle."""
-    require("sentence_transformers", extra="terms", purpose="An encoder")
-    from sentence_transformers import SentenceTransformer
-
-    _refuse_pickled_modules(name)
-    return SentenceTransformer(name, device=device, model_kwargs={"use_safetensors": True})
-
-
 def _load(name: str) -> Any:
     spelling = "link by spelling alone, with encoder=None (--encoder none)."
-    try:
-        instead = f"Without it, {spelling}"
-        require("sentence_transformers", extra="terms", purpose="An encoder", instead=instead)
-        return load_model(name)
-    except NormkitError:
-        raise
-    except Exception as error:  # the hub, the tokenizer and the weights each raise their own
-        reason = str(error).strip().partition("\n")[0]
-        raise FileError(
-            f"Cannot load the encoder {name!r}: {reason} Give a sentence-transformers model's "
-            f"name or folder, or {spelling}"
-        ) from error
+    instead = f"Without it, {spelling}"
+    require("sentence_transformers", extra="terms", purpose="An encoder", instead=instead)
+    from normkit import _hf  # which loads torch
 
-
-def _refuse_pickled_modules(name: str) -> None:
-    """``use_safetensors`` binds the transformer alone, and not a dense layer after it."""
-    from sentence_transformers.util import load_file_path
-
-    if "/" not in name and not Path(name).exists():
-        name = f"sentence-transformers/{name}"  # as that library reads a short name
-    try:
-        listing = load_file_path(name, "modules.json")
-    except OSError:  # a plain model's short name, or a wrong one, which loading will report
-        return
-    for module in json.loads(Path(listing).read_bytes()) if listing else []:
-        part = module["path"]
-        if (
-            part
-            and not module["type"].endswith(("Pooling", "Normalize"))  # they have no weights
-            and not load_file_path(name, "model.safetensors", subfolder=part)
-            and load_file_path(name, "pytorch_model.bin", subfolder=part)
-        ):
-            raise FileError(
-                f"{name} keeps the weights of {part} as a pickle, which normkit never loads. "
-                "Choose a model that has them as safetensors."
-            )
+    advice = f"Give a sentence-transformers model's name or folder, or {spelling}"
+    return _hf.load_encoder(name, advice=advice)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 import normkit
-from normkit._formats import digest
 from normkit._options import check_fraction, check_int
+from normkit._storage import digest
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.terms import storage

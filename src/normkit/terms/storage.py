@@ -5,16 +5,14 @@ tables, and faiss's index.
 """
 
 import dataclasses
-import functools
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
-from normkit._files import check_folder, replacing_folder
-from normkit._formats import check_digest, digest, file_digest, read_manifest, reporting_damage
+from normkit._files import check_folder
+from normkit._storage import Format, digest, file_digest
 from normkit.errors import OptionError
 from normkit.terms.dense import EmbeddingView, Space
 from normkit.terms.encoders import Encoder
@@ -24,8 +22,16 @@ from normkit.terms.lexical import NgramView
 from normkit.terms.ranker import Mix
 
 FORMAT_VERSION = 1
-_MANIFEST, _TENSORS = "linker.json", "linker.safetensors"
-_LIMIT = 1 << 34  # bytes of the manifest, which holds every alias
+_TENSORS = "linker.safetensors"
+_FORMAT = Format(
+    writer="Linker.save",
+    version=FORMAT_VERSION,
+    name="linker.json",
+    checksum=lambda manifest, folder: digest([manifest, file_digest(folder / _TENSORS)]),
+    indent=None,
+    limit=1 << 34,  # the manifest holds every alias
+    advice="Remove the index and build it again.",
+)
 
 
 class State(NamedTuple):
@@ -39,7 +45,7 @@ class State(NamedTuple):
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
-    check_folder(folder, overwrite=overwrite, manifest=_MANIFEST)
+    check_folder(folder, overwrite=overwrite, manifest=_FORMAT.name)
 
 
 def save(state: State, folder: Path, *, overwrite: bool) -> None:
@@ -57,7 +63,6 @@ def save(state: State, folder: Path, *, overwrite: bool) -> None:
         arrays["context_vectors"] = getattr(index.contexts.views[-1], "vectors", None)
     arrays = {name: np.ascontiguousarray(x) for name, x in arrays.items() if x is not None}
     manifest = {
-        "format_version": FORMAT_VERSION,
         "fingerprint": state.fingerprint,
         "encoder": index.dense and index.dense.encoder.name,
         "choices": state.choices,
@@ -67,36 +72,26 @@ def save(state: State, folder: Path, *, overwrite: bool) -> None:
         "contexts": index.contexts and index.contexts.texts,
         "composites": sorted(state.composites),
     }
-    with replacing_folder(folder) as staging:
+    with _FORMAT.writing(folder, manifest) as staging:
         safetensors.numpy.save_file(arrays, staging / _TENSORS)
-        manifest["sha256"] = _checksum(staging, manifest)
-        (staging / _MANIFEST).write_text(json.dumps(manifest) + "\n", "utf-8")
 
 
 def load(folder: Path, encoder: Encoder | None, fingerprint: str | None = None) -> State | None:
     """Read an index. Given a ``fingerprint``, return ``None`` unless there is one that has it."""
-    if fingerprint and not (folder / _MANIFEST).exists():
+    if fingerprint and not (folder / _FORMAT.name).exists():
         return None
-    manifest = read_manifest(folder / _MANIFEST, FORMAT_VERSION, writer="Linker.save", limit=_LIMIT)
-    damage = functools.partial(reporting_damage, folder, "Remove the index and build it again.")
-    with damage():
+    with _FORMAT.reading(folder) as manifest:
         if fingerprint and fingerprint != manifest["fingerprint"]:
             return None
-        stored = manifest.pop("sha256")
-        check_digest(_checksum(folder, manifest), stored)
         arrays, named = safetensors.numpy.load_file(folder / _TENSORS), manifest["encoder"]
     if "vectors" not in arrays and encoder is not None:
         raise OptionError("This index was built without an encoder. Leave encoder= out.")
     if "vectors" in arrays and encoder is None and named is None:
         raise OptionError("This index was built with an encoder object. Pass it as encoder=.")
-    with damage():
+    with _FORMAT.reporting_damage(folder):
         index = _index(manifest, arrays, encoder)
         learned = Mix(**manifest["mix"]), tuple(manifest["choices"])
         return State(index, *learned, manifest["fingerprint"], frozenset(manifest["composites"]))
-
-
-def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
-    return digest([manifest, file_digest(folder / _TENSORS)])
 
 
 def _index(manifest: dict[str, Any], arrays: dict[str, Any], encoder: Encoder | None) -> Index:

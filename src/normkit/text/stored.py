@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from normkit._files import writing_file
-from normkit._formats import check_digest, check_version, digest, reporting_damage
+from normkit._storage import Format, digest
 from normkit.errors import FileError
-from normkit.tables.text import read_text
 
 FORMAT_VERSION = 1
-_LIMIT = 1 << 30
+_FORMAT = Format(
+    writer="a text model's save",
+    version=FORMAT_VERSION,
+    checksum=lambda stored, folder: digest(stored["model"]),
+    advice="Get a whole copy, or learn the model again.",
+)
 
 
 def save_model(
@@ -28,15 +32,9 @@ def save_model(
 @contextlib.contextmanager
 def loading_model(path: str | os.PathLike[str], kind: str) -> Iterator[dict[str, Any]]:
     """Yield what was saved. Whatever the reader then finds amiss is reported as damage."""
-    text = read_text(Path(path), limit=_LIMIT)
-    with reporting_damage(path, f"Get a whole copy of the {kind}, or learn it again."):
-        stored = json.loads(text)
-        if not isinstance(stored, dict) or not {"format_version", "kind"} <= stored.keys():
-            raise ValueError("it names no kind and format version")
+    with _FORMAT.reading(path) as stored:
         if stored["kind"] != kind:
             raise FileError(f"{path} holds a {stored['kind']!s:.40}. Name a {kind}'s file.")
-        check_version(path, stored["format_version"], FORMAT_VERSION)
-        check_digest(digest(stored["model"]), stored["sha256"])
         yield stored["model"]
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from normkit._hf import example_for
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.diagnostics.samples.images import from_images
 from normkit.diagnostics.samples.text import from_text
 from normkit.errors import FileError, OptionError
-from normkit.rewrite.made_up import example_for
 
 
 def batches_for(

@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
+from normkit import _hf
 from normkit._model.inputs import summarize
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.errors import FileError
-from normkit.rewrite import pretrained
 from normkit.tables.images import SUFFIXES, open_image, visible_files
 
 
@@ -24,9 +24,10 @@ def list_images(folder: Path) -> list[Path]:
 
 def from_images(model: Any, paths: Sequence[Path] | None, limits: Limits) -> Batches:
     try:
-        processor = pretrained.image_processor_for(model)
-    except Exception as error:  # each processor fails in its own way
-        raise NoProcessor(f"The image processor cannot be loaded ({summarize(error)})") from error
+        processor = _hf.load_image_processor(model.name_or_path)
+    except FileError as error:
+        cause = summarize(error.__cause__ or error)
+        raise NoProcessor(f"The image processor cannot be loaded ({cause})") from error
 
     def prepared(images: list[Image.Image]) -> dict[str, Any]:
         if getattr(model.config, "num_channels", 3) == 1:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from normkit import _hf
 from normkit._model.inputs import summarize
 from normkit.diagnostics.samples.batches import Batches, Limits, NoProcessor
 from normkit.errors import FileError
-from normkit.rewrite import pretrained
 from normkit.tables.decoding import Encoding
 from normkit.tables.text import read_text
 
@@ -50,9 +50,10 @@ def load_text(path: Path, encoding: Encoding = None) -> str:
 def from_text(model: Any, text: str | None, limits: Limits, labels: bool) -> Batches:
     """Cut the start of the text into sequences, each with the special tokens that it would get."""
     try:
-        tokenizer = pretrained.tokenizer_for(model)
-    except Exception as error:  # each tokenizer fails in its own way
-        raise NoProcessor(f"The model's tokenizer cannot be loaded ({summarize(error)})") from error
+        tokenizer = _hf.load_tokenizer(model.name_or_path, model.config)
+    except FileError as error:
+        cause = summarize(error.__cause__ or error)
+        raise NoProcessor(f"The model's tokenizer cannot be loaded ({cause})") from error
     config = model.config.get_text_config()
     longest = min(
         getattr(config, "max_position_embeddings", None) or 1 << 30, tokenizer.model_max_length

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from normkit import _hf
 from normkit.errors import FileError, OptionError
-from normkit.lab import hub
 from normkit.lab.config import Settings
 from normkit.lab.data.batches import Data
 from normkit.lab.data.corpus import Corpus
@@ -23,7 +23,7 @@ class Inputs:
         self.vocabulary = team.led(self._load_tokenizer)
         self.architecture = None
         if settings.is_from_transformers:
-            configuration = team.led(lambda: hub.read_configuration(settings.model))
+            configuration = team.led(lambda: _hf.read_configuration(settings.model))
             self.architecture = Architecture(configuration, settings, self.vocabulary)
 
     def _load_tokenizer(self) -> int:

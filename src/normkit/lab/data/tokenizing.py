@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from normkit import _hf
 from normkit._model.inputs import summarize
 from normkit.errors import FileError
-from normkit.lab import hub
 
 _PASSAGE, _MARGIN = 1 << 14, 1 << 8  # characters
 _PASSAGES_AT_ONCE, _MOST_TRIES = 32, 16
@@ -58,7 +58,7 @@ class HubTokenizer(Tokenizer):
     unit = "tokens"
 
     def __init__(self, name: str) -> None:
-        self._name, self._tokenizer = name, hub.load_tokenizer(name)
+        self._name, self._tokenizer = name, _hf.load_tokenizer(name)
         self.size = max(self._tokenizer.get_vocab().values()) + 1
 
     def fingerprint(self) -> str:

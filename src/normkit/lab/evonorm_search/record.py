@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from normkit._files import write_atomically
 from normkit._options import check_fraction
+from normkit._storage import Format
 from normkit.errors import OptionError
 from normkit.lab.evonorm_search.breeding import Candidate
 from normkit.lab.evonorm_search.settings import SearchSettings
-from normkit.lab.results.stored import reading
 from normkit.nn.evolved import S0
 from normkit.nn.graph import Graph, Node
 from normkit.report.table import Table
@@ -22,6 +22,7 @@ from normkit.report.terminal import to_text
 
 SEARCH_FILE = "search.json"
 FORMAT_VERSION = 1
+_FORMAT = Format(writer="search_evonorm", version=FORMAT_VERSION, name=SEARCH_FILE)
 
 
 @dataclass(repr=False)
@@ -112,8 +113,7 @@ class Search:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a ``search.json``, given the file or its folder."""
-        writer = "search_evonorm"
-        with reading(path, name=SEARCH_FILE, version=FORMAT_VERSION, writer=writer) as stored:
+        with _FORMAT.reading(path) as stored:
             settings = SearchSettings.from_mapping(stored["settings"])
             search = cls(
                 settings,

@@ -14,7 +14,7 @@ from normkit.lab.evonorm_search.judging import Judge, Rejected
 from normkit.lab.evonorm_search.record import SEARCH_FILE, Search
 from normkit.lab.evonorm_search.settings import SearchSettings
 from normkit.lab.results import folder
-from normkit.lab.results.stored import differences
+from normkit.lab.results.folder import differences
 from normkit.lab.train.machine import ready_to_train, usable_device
 from normkit.report.terminal import Progress
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit import _hf
 from normkit._model.detect.sites import Site, find
 from normkit._model.inputs import summarize
 from normkit.errors import OptionError
-from normkit.lab import hub
 from normkit.lab.config import Settings
 from normkit.lab.models.design import NormPlan
 from normkit.lab.models.seeding import seeded
@@ -36,7 +36,7 @@ class Architecture:
 
     def __init__(self, configuration: dict[str, Any], settings: Settings, vocabulary: int) -> None:
         self.configuration, self._name = configuration, settings.model
-        self.version = hub.transformers().__version__
+        self.version = _hf.transformers().__version__
         self._config = config = self._parsed()
         self.width, self.heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         self.blocks = getattr(config, "num_hidden_layers", 1)
@@ -57,7 +57,7 @@ class Architecture:
         config._attn_implementation = config._experts_implementation = None
 
     def _parsed(self) -> Any:
-        library, kind = hub.transformers(), self.configuration["model_type"]
+        library, kind = _hf.transformers(), self.configuration["model_type"]
         if kind not in library.CONFIG_MAPPING:
             raise OptionError(
                 f"The model {self._name} is of the type {kind!r}, which transformers "
@@ -86,7 +86,7 @@ class Architecture:
 
     def _stock(self) -> Any:
         try:
-            return hub.transformers().AutoModelForCausalLM.from_config(
+            return _hf.transformers().AutoModelForCausalLM.from_config(
                 self._config, dtype=torch.float32, trust_remote_code=False
             )
         except Exception as error:

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from normkit._files import write_atomically
+from normkit._storage import Format
 from normkit.lab.config import Settings
 from normkit.lab.results import presentation, report_page
 from normkit.lab.results.run import Entry, Run, check_run
-from normkit.lab.results.stored import reading
 from normkit.lab.results.summary import Standing, summarize
 from normkit.report import terminal
 
 FORMAT_VERSION = 1
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
+_FORMAT = Format(writer="normkit compare", version=FORMAT_VERSION, name=RESULTS_FILE)
 
 
 @dataclass(repr=False)
@@ -116,8 +117,7 @@ class Comparison:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a ``results.json``, given the file or its folder."""
-        writer = "normkit compare"
-        with reading(path, name=RESULTS_FILE, version=FORMAT_VERSION, writer=writer) as stored:
+        with _FORMAT.reading(path) as stored:
             comparison = cls._from_dict(stored)
             str(comparison)  # reads every field that a report needs
         return comparison

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from normkit.lab.config import Settings
 from normkit.lab.data.token_file import IDS_FILE, RECORD_FILE
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.comparison import REPORT_FILE, RESULTS_FILE, Comparison
-from normkit.lab.results.stored import differences
 from normkit.lab.train.checkpoint import CHECKPOINT_FILE, PARTIAL_FILE
 
 _SCRATCH_FOLDER, _LOCK_FILE = "normkit-resume", ".lock"
@@ -176,3 +175,12 @@ def _changed_variants(stored: Comparison, fresh: Comparison) -> list[str]:
         elif stored.grid(name) != fresh.grid(name):
             changes.append(f"{name} now has another grid of rates")
     return changes
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Say which settings have changed."""
+    return [
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in {**now, **before}
+        if before.get(name) != now.get(name)
+    ]

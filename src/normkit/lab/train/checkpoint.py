@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from normkit._formats import check_version
+from normkit._storage import Format
 from normkit.errors import FileError
 from normkit.functional.ranks import gathered
 from normkit.lab.distributed.context import DistributedContext
@@ -24,6 +24,7 @@ from normkit.lab.train.history import History, Score
 from normkit.optim import shards
 
 FORMAT_VERSION = 1
+_FORMAT = Format(writer="normkit compare", version=FORMAT_VERSION)
 CHECKPOINT_FILE, PARTIAL_FILE = "checkpoint.safetensors", "checkpoint.partial"
 
 _SERIES = ("losses", "gradient_norms", "seconds")
@@ -112,8 +113,7 @@ class Checkpoints:
             return None
         try:
             with safe_open(self._file, "pt") as file:
-                document = json.loads(file.metadata()["normkit"])
-                check_version(self._file, document["format_version"], FORMAT_VERSION)
+                document = _FORMAT.migrate(json.loads(file.metadata()["normkit"]), self._file)
                 if document["run"] != state.entry._asdict():
                     return None  # that run has finished
                 for name, tensor in _model_tensors(state.model).items():

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit import _hf
 from normkit._options import check_float, check_int
-from normkit.terms.encoders import load_model
 from normkit.terms.inputs import Source
-from normkit.terms.training.folders import Location, check_output, choose_device, loading, writing
+from normkit.terms.training.folders import TRAINED, Location, check_output, choose_device
 from normkit.terms.training.loop import Schedule, optimize, seeded
 from normkit.terms.training.pairing import Anchor, Pairing, contrastive_loss
 
@@ -59,7 +59,7 @@ def train_encoder(
     schedule = Schedule(epochs, check_int("batch_size", batch_size, at_least=2), lr, seed)
     temperature = check_float("temperature", temperature, above=0)
     max_tokens = check_int("max_tokens", max_tokens, at_least=4)
-    superseded = check_output(output, base, overwrite=overwrite)
+    check_output(output, base, overwrite=overwrite)
     pairing = Pairing(vocabulary, examples, pairs)
     manifest = {
         "kind": "encoder",
@@ -69,8 +69,7 @@ def train_encoder(
         "max_tokens": max_tokens,
     }
     with seeded(schedule.seed):
-        with loading(base):
-            model = load_model(os.fspath(base), str(choose_device(device)))
+        model = _hf.load_encoder(os.fspath(base), str(choose_device(device)))
         model.float()  # half precision would round small steps away
 
         def loss_of(anchors: list[Anchor]) -> Tensor:
@@ -78,7 +77,8 @@ def train_encoder(
             first, second = (_embed(model, side, max_tokens) for side in zip(*rows, strict=True))
             return contrastive_loss(first, second, pairing.related(rows), temperature)
 
-        with writing(output, superseded, manifest) as staging:
+        # Entered before training, so that a place that cannot be written shows at once.
+        with TRAINED.writing(output, manifest) as staging:
             sources = [pairing.aliases, pairing.pairs]
             losses = optimize(model, sources, loss_of, schedule, progress=progress)
             manifest["losses"] = losses

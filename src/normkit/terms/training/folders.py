@@ -1,37 +1,19 @@
 """Reading a base model without pickle or remote code, and writing a trained one in one step."""
 
-import contextlib
-import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
-from normkit._files import check_folder, replacing_folder
-from normkit._formats import read_manifest, reporting_damage
-from normkit.errors import FileError, NormkitError, OptionError
+from normkit._files import check_folder
+from normkit._storage import Format
+from normkit.errors import FileError, OptionError
 
 FORMAT_VERSION = 1
-MANIFEST = "training.json"
+TRAINED = Format(writer="training", version=FORMAT_VERSION, name="training.json", lists_files=True)
 
 Location: TypeAlias = str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def loading(source: Location) -> Iterator[None]:
-    """Turn whatever the hub, a tokenizer or the weights raise into one clear error."""
-    try:
-        yield
-    except NormkitError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FileError(
-            f"Cannot load {os.fspath(source)!r}: {reason} Give the name or folder of a model that "
-            "has safetensors weights and needs no code of its own."
-        ) from error
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -43,32 +25,11 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         raise OptionError(f"Cannot use the device {device!r}: {error}. Try 'cpu'.") from error
 
 
-def check_output(output: Location, base: Location, *, overwrite: bool) -> list[str]:
-    """Refuse a folder that must not be written. Return the files that a new model supersedes."""
+def check_output(output: Location, base: Location, *, overwrite: bool) -> None:
+    """Refuse a folder that must not be written."""
     folder = Path(output)
     if not isinstance(base, str | os.PathLike):
         raise OptionError(f"base must be a model's name or folder, not a {type(base).__name__}.")
     if folder.exists() and folder.resolve() == Path(base).resolve():
         raise FileError(f"{folder} is the base model, which is never overwritten. Choose another.")
-    check_folder(folder, overwrite=overwrite, manifest=MANIFEST)
-    return read_training(folder)["files"] if (folder / MANIFEST).exists() else []
-
-
-@contextlib.contextmanager
-def writing(output: Location, superseded: list[str], manifest: dict[str, Any]) -> Iterator[Path]:
-    """Yield a folder to fill, then add the manifest and put it in place.
-
-    Enter it before training, so that a place that cannot be written shows at once.
-    """
-    with replacing_folder(Path(output), superseded) as staging:
-        yield staging
-        files = sorted(path.name for path in staging.iterdir())
-        content = {"format_version": FORMAT_VERSION, **manifest, "files": files}
-        (staging / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", "utf-8")
-
-
-def read_training(folder: Location) -> dict[str, Any]:
-    path = Path(folder, MANIFEST)
-    manifest = read_manifest(path, FORMAT_VERSION, writer="training")
-    with reporting_damage(path, "Copy it again."):
-        return manifest | {"kind": str(manifest["kind"]), "files": list(manifest["files"])}
+    check_folder(folder, overwrite=overwrite, manifest=TRAINED.name)

@@ -4,19 +4,19 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from normkit._extras import require
+from normkit import _hf
 from normkit._options import check_int
 from normkit.errors import FileError, InputError
 from normkit.report.terminal import Progress
 from normkit.terms.inputs import MAX_TEXT, as_queries
-from normkit.terms.training.folders import Location, choose_device, loading, read_training
+from normkit.terms.training.folders import TRAINED, Location, choose_device
 
 Candidates: TypeAlias = Sequence[Sequence[str]]  # one text's concepts, each as its aliases
 
@@ -38,21 +38,10 @@ class Reranker:
     def __init__(
         self, source: Location, max_tokens: int, device: str | torch.device | None = None
     ) -> None:
-        with loading(source):
-            require("transformers", extra="terms", purpose="A reranker")
-            from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-            name = os.fspath(source)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self.model: Any = AutoModelForSequenceClassification.from_pretrained(
-                name,
-                num_labels=1,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-            )
+        self.model = _hf.load_classifier(source)
+        self.tokenizer = _hf.load_tokenizer(os.fspath(source))
         if self.tokenizer.pad_token is None:
-            raise FileError(f"{name} has no padding token. Choose a text encoder such as BERT.")
+            raise FileError(f"{source} has no padding token. Choose a text encoder such as BERT.")
         self.model.to(choose_device(device)).eval()
         positions = getattr(self.model.config, "max_position_embeddings", max_tokens)
         self.max_tokens = min(
@@ -64,11 +53,12 @@ class Reranker:
     @classmethod
     def load(cls, folder: Location, *, device: str | torch.device | None = None) -> Self:
         """Read a folder that `train_reranker` wrote."""
-        manifest = read_training(folder)
-        if manifest["kind"] != "reranker":
+        with TRAINED.reading(folder) as manifest:
+            kind, files = manifest["kind"], set(manifest["files"])
+        if kind != "reranker":
             raise FileError(f"{folder} holds an encoder, not a reranker. Pass it as encoder=.")
         # With its files missing, transformers would make up an empty tokenizer.
-        if missing := sorted(set(manifest["files"]) - set(os.listdir(folder))):  # noqa: PTH208
+        if missing := sorted(files - set(os.listdir(folder))):  # noqa: PTH208
             raise FileError(f"{folder} lacks {', '.join(missing)}. Copy it again.")
         return cls(folder, manifest.get("max_tokens", 0), device)
 

@@ -11,7 +11,7 @@ from normkit._options import check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress, say
 from normkit.terms.inputs import Example, Source, as_examples
-from normkit.terms.training.folders import Location, check_output, writing
+from normkit.terms.training.folders import TRAINED, Location, check_output
 from normkit.terms.training.loop import Schedule, optimize, seeded
 from normkit.terms.training.reranker import Reranker, readings
 
@@ -72,7 +72,7 @@ def train_reranker(
     """
     schedule = Schedule(epochs, batch_size, lr, seed)
     k, regularization = check_int("k", k), check_float("regularization", regularization, at_least=0)
-    superseded = check_output(output, base, overwrite=overwrite)
+    check_output(output, base, overwrite=overwrite)
     if not hasattr(linker, "candidates"):
         raise OptionError(f"linker must be a Linker, but got a {type(linker).__name__}.")
     questions = _questions(linker, as_examples(examples, linker._entries.numbers), k, progress)
@@ -94,7 +94,7 @@ def train_reranker(
             )
             return torch.stack([ranking_loss(*row, regularization) for row in rows]).mean()
 
-        with writing(output, superseded, manifest) as staging:
+        with TRAINED.writing(output, manifest) as staging:
             losses = optimize(reranker.model, [questions], loss_of, schedule, progress=progress)
             manifest["losses"] = losses
             reranker.model.save_pretrained(staging)
