@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from normkit.tables.writing import write_table
-from normkit.terms.files import read_examples
+from normkit.terms.inputs import read_examples
 
 
 def rows(source: Path, count: int, distinct: int) -> Iterator[list[str]]:

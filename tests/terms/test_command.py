@@ -12,8 +12,8 @@ import pytest
 from support import run_python
 
 from normkit import NormkitError
-from normkit.terms import Linker, cache, extras, link_file
-from normkit.terms.files import read_examples, read_vocabulary
+from normkit.terms import Linker, lexical, link_file
+from normkit.terms.inputs import read_examples, read_vocabulary
 
 FILES = {
     "jobs.csv": "row,Job Title\n1,head cook\n2,\n3,Nurses\n4,software dev\n5,head cook\n",
@@ -119,12 +119,13 @@ def test_an_index_is_reused_until_the_vocabulary_changes(command):
 def test_repeats_are_looked_up_once_and_a_full_cache_changes_nothing(monkeypatch):
     texts = ["nurses", "head cook", "software dev", "x" * 200] * 50
     Path("jobs.txt").write_text("\n".join(texts))
-    monkeypatch.setattr(importlib.import_module("normkit.terms.link_file"), "_BATCH_ROWS", 3)
+    module = importlib.import_module("normkit.terms.link_file")
+    monkeypatch.setattr(module, "_BATCH_ROWS", 3)
     options = {"vocabulary": "vocabulary.csv", "encoder": None, "overwrite": True}
     assert link_file("jobs.txt", "out.csv", **options).lookups == 4
     ids = written("match_id")
     assert ids[:3] == ["NA", "007", "3"]
-    monkeypatch.setattr(cache, "CACHED_MATCHES", 2)
+    monkeypatch.setattr(module, "CACHED_MATCHES", 2)
     assert link_file("jobs.txt", "out.csv", **options).lookups > 4
     assert written("match_id") == ids
 
@@ -203,7 +204,7 @@ def test_a_missing_library_is_named(monkeypatch):
     with pytest.raises(
         NormkitError, match=r"rapidfuzz\. Install the terms extra with: .*pip install"
     ):
-        runpy.run_path(extras.__file__)
+        runpy.run_path(lexical.__file__)
 
 
 def test_linking_by_spelling_loads_no_heavy_library():

@@ -21,7 +21,7 @@ from normkit import NormkitError
 from normkit.retrieval import evaluate, search
 from normkit.terms import Linker, Reranker, train_encoder, train_reranker
 from normkit.terms.encoders import Encoder
-from normkit.terms.training.pairing import Pairing, contrastive_loss
+from normkit.terms.training.encoder import Pairing, contrastive_loss
 from normkit.terms.training.reranker import readings
 from normkit.terms.training.reranking import Question, ranking_loss
 

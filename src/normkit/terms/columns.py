@@ -5,21 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from normkit.errors import FileError
-from normkit.tables.cells import Column, Row, cell_text, cell_value
+from normkit.tables.cells import Column, Row
 from normkit.tables.layout import SAMPLE_ROWS, Notify
 from normkit.tables.table import TableFile
-from normkit.terms.inputs import as_text
 from normkit.terms.results import Match
 
 _FIELDS = {"id": str, "name": str, "score": float}
-
-
-def cell_term(cell: Any) -> str:
-    """Return a cell of any type as the text to link."""
-    value = cell_value(cell)
-    if isinstance(value, list):
-        return ", ".join(map(cell_term, value))
-    return as_text(value if isinstance(value, float) else cell_text(value).replace("\0", " "))
 
 
 def term_column(

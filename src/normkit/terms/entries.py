@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normkit.terms.arrays import Flags, Floats, Integers, Sparse
-from normkit.terms.extras import sparse
+from normkit.terms.arrays import Flags, Floats, Integers, Sparse, sparse
 from normkit.terms.inputs import key_of
 
 

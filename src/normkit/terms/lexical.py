@@ -1,4 +1,4 @@
-"""TF-IDF cosines over character n-grams, computed through words.
+"""Comparing spellings: TF-IDF cosines over character n-grams, and edit distances for typos.
 
 The n-grams of a text are the sum of its words' n-grams, so the usual matrix of texts by n-grams
 is a product, ``(texts, words) @ (words, n-grams)``. Names share most of their words, and the two
@@ -7,17 +7,27 @@ cosines for that much less arithmetic.
 """
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from normkit.terms.arrays import Floats, Integers, Sparse
-from normkit.terms.extras import sparse
+from normkit._extras import require
+from normkit.terms.arrays import Flags, Floats, Integers, Sparse, sparse
 
 _SIZES = (2, 3, 4)
 _IDEOGRAPHS = "\u2e80"  # from here on, one character can be a word
 _ROWS = 1 << 15  # of the full product, formed at one time
+
+OSA = require("rapidfuzz.distance", extra="terms", purpose="Linking").OSA
+cpdist = require("rapidfuzz.process", extra="terms", purpose="Linking").cpdist
+
+MOST_SLIPS = 2
+
+_SHORTEST = 4, 16  # the lengths from which a name may have one slip, and two
+# "type 1" is no misspelling of "type 2", nor "factor vii" of "factor viii", nor "b" of "c".
+_MARKS = re.compile(r"\d+|\b(?:[ivx]+|[a-z])\b")
 
 
 class _Folding(dict[int, str]):
@@ -158,3 +168,16 @@ def coverage(queries: Sparse, unions: Sparse, chosen: Integers) -> Floats:
     cells = (places.reshape(chosen.shape) * width)[_rows_of(queries)] + columns[:, None]
     shares = queries.data**2, np.arange(queries.nnz), queries.indptr
     return sparse.csr_array(shares, shape=(queries.shape[0], queries.nnz)) @ held.take(cells)
+
+
+def are_slips(texts: Sequence[str], names: Sequence[str]) -> Flags:
+    """Tell whether each text is its name, but for a character added, lost, changed or swapped.
+
+    >>> are_slips(["nrse", "nurse 2", "rn"], ["nurse", "nurse 1", "rp"]).tolist()
+    [True, False, False]
+    """
+    distances = cpdist(texts, names, scorer=OSA.distance, score_cutoff=MOST_SLIPS)
+    slips = distances <= np.searchsorted(_SHORTEST, list(map(len, names)), side="right")
+    for pair in np.flatnonzero(slips).tolist():
+        slips[pair] = _MARKS.findall(texts[pair]) == _MARKS.findall(names[pair])
+    return slips

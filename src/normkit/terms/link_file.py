@@ -1,12 +1,16 @@
 """``link_file``: a table again, with the match of each row."""
 
+import functools
+import hashlib
+import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from normkit._options import check_fraction, check_int
-from normkit.errors import FileError, OptionError
+from normkit.errors import FileError, InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.tables import Layout
 from normkit.tables.cells import Row, batched
@@ -14,16 +18,29 @@ from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.layout import Notify
 from normkit.tables.reading import read_table
 from normkit.tables.writing import check_output, write_table
-from normkit.terms.cache import Lookup
 from normkit.terms.columns import match_cells, match_columns, term_column
-from normkit.terms.files import File, labelled_rows, query_in, read_examples, read_vocabulary
+from normkit.terms.inputs import (
+    File,
+    as_text,
+    key_of,
+    labelled_rows,
+    query_in,
+    read_examples,
+    read_vocabulary,
+)
 from normkit.terms.linker import Linker
-from normkit.terms.preparing import Preparer
+from normkit.terms.results import Match
 from normkit.terms.summary import Summary
-from normkit.text import Step
+from normkit.text import Step, load_pipeline
 
 MOST_MATCHES = 100
 _BATCH_ROWS = 4096
+
+_CACHED_TERMS = 100_000
+_CACHED_CHARACTERS = 200
+
+CACHED_MATCHES = 500_000
+_SHORT_TEXT = 100
 
 
 def link_file(
@@ -161,3 +178,74 @@ def _check_ids(labels: Iterable[str], known: Collection[str], place: str, notify
             f"The vocabulary lacks {len(strangers):,} of the {len(distinct):,} ids in {place}, "
             f"such as {strangers[0]!r:.100}."
         )
+
+
+class Preparer:
+    """A pipeline, its file or None, as a function from a term to the text that is linked."""
+
+    def __init__(
+        self, pipeline: Step | str | os.PathLike[str] | None, encoding: Encoding = None
+    ) -> None:
+        if isinstance(pipeline, str | os.PathLike):
+            pipeline = load_pipeline(pipeline, encoding=encoding)
+        if not isinstance(pipeline, Step | None):
+            raise OptionError(f"pipeline is a file or a Step, not {type(pipeline).__name__}.")
+        self.files: Sequence[Path] = getattr(pipeline, "files", ())
+        self._step = pipeline
+        self._cached = functools.lru_cache(_CACHED_TERMS)(self._prepare)
+
+    def __call__(self, term: str) -> str:
+        if self._step is None or not term:
+            return term
+        return self._cached(term) if len(term) <= _CACHED_CHARACTERS else self._prepare(term)
+
+    def aliases(self, rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Add each alias as the pipeline writes it, after the originals, which name the matches.
+
+        A form that is an alias already is not added, so that no concept takes another's name.
+        """
+        if self._step is None:
+            return rows
+        taken = {key_of(name) for _, name in rows}
+        forms = dict.fromkeys((id_, self(name)) for id_, name in rows)
+        return rows + [(id_, form) for id_, form in forms if key_of(form) not in taken]
+
+    def examples(self, rows: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str, str]]:
+        return ((self(text), id_, context) for text, id_, context in rows)
+
+    def _prepare(self, term: str) -> str:
+        assert self._step is not None
+        try:
+            return as_text(self._step(term).text) or term  # it may be nothing but fillers
+        except InputError as error:
+            raise InputError(f"The pipeline refuses the term {term!r:.60}: {error}") from None
+
+
+class Lookup:
+    """A linker's candidates, remembered for the ``(text, context)`` pairs that came last."""
+
+    def __init__(self, linker: Linker, k: int, threshold: float | None) -> None:
+        self._linker, self._k, self._threshold = linker, k, threshold
+        self._cache: OrderedDict[Hashable, tuple[Match, ...]] = OrderedDict()
+        self.count = 0
+
+    def __call__(self, queries: Sequence[tuple[str, str]]) -> list[tuple[Match, ...]]:
+        cache, keys = self._cache, [_key(*query) for query in queries]
+        new = {key: q for key, q in zip(keys, queries, strict=True) if q[0] and key not in cache}
+        if new:
+            texts, contexts = zip(*new.values(), strict=True)
+            lists = self._linker.candidates(texts, contexts, k=self._k, threshold=self._threshold)
+            cache.update(zip(new, map(tuple, lists), strict=True))
+            self.count += len(new)
+        for key in filter(cache.__contains__, keys):
+            cache.move_to_end(key)
+        found = [cache.get(key, ()) for key in keys]
+        while len(cache) * self._k > CACHED_MATCHES:
+            cache.popitem(last=False)
+        return found
+
+
+def _key(text: str, context: str) -> Hashable:
+    if not context and len(text) <= _SHORT_TEXT:
+        return text
+    return hashlib.blake2b(f"{text}\n{context}".encode(), digest_size=16).digest()
