@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from term_data import ENGLISH, MULTILINGUAL, CachedEncoder, mentions, read
 
-from normkit.terms.arrays import sample
-from normkit.terms.encoders import Encoder
 from normkit.terms.inputs import Example, as_examples
 from normkit.terms.ranker import Mix
+from normkit.terms.search.arrays import sample
+from normkit.terms.search.encoders import Encoder
 from normkit.terms.tuning import Split, Trial, hold_out_aliases, run
 
 LABELS = ["prior", "exact", "lexical votes", "dense votes"]

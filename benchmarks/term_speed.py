@@ -17,7 +17,8 @@ import numpy as np
 from scipy import sparse
 from term_data import read
 
-from normkit.terms import Linker, dense
+from normkit.terms import Linker
+from normkit.terms.search import dense
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ SAMPLES = {  # by the module that holds the version
     "retrieval/normalizer.py": ["normalizer-v{}"],
     "rewrite/serialization.py": ["model-v{}"],
     "terms/storage.py": ["linker-v{}"],
-    "terms/training/folders.py": ["encoder-v{}", "reranker-v{}"],
+    "terms/trained.py": ["encoder-v{}", "reranker-v{}"],
     "text/rules_file.py": ["lexicon-v{}.toml", "pipeline-v{}.toml", "values-v{}.toml"],
     "text/stored.py": ["keyphrases-v{}.json", "lexical-v{}.json"],
 }

@@ -3,7 +3,7 @@
 import pytest
 
 from normkit.terms import Linker
-from normkit.terms.mentions import expand_abbreviations, split_composite
+from normkit.terms.search.mentions import expand_abbreviations, split_composite
 
 DISEASES = {
     "breast": "breast cancer",

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose
 from sklearn.feature_extraction.text import TfidfVectorizer
 from support.terms import WordVectors, garbled, made_up_vocabulary
 
-from normkit.terms import Linker, dense, lexical
-from normkit.terms.entries import Entries
-from normkit.terms.index import Index
+from normkit.terms import Linker
+from normkit.terms.search import dense, lexical
+from normkit.terms.search.entries import Entries
+from normkit.terms.search.index import Index
 
 VOCABULARY = made_up_vocabulary(50) + made_up_vocabulary(12, aliases=9)
 NAMES = [name for _, name in VOCABULARY]

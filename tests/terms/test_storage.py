@@ -10,7 +10,8 @@ import pytest
 from support.terms import JOBS, WordVectors
 
 from normkit import NormkitError
-from normkit.terms import Linker, encoders
+from normkit.terms import Linker
+from normkit.terms.search import encoders
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "linker-v1"
 EXAMPLES = [("RN", "NA", "triage"), ("coder", "3", "python, git"), ("cook and nurse", "007|NA")]

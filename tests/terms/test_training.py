@@ -20,10 +20,10 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from normkit import NormkitError
 from normkit.retrieval import evaluate, search
 from normkit.terms import Linker, Reranker, train_encoder, train_reranker
-from normkit.terms.encoders import Encoder
+from normkit.terms.cross_encoder import readings
+from normkit.terms.search.encoders import Encoder
 from normkit.terms.training.encoder import Pairing, contrastive_loss
-from normkit.terms.training.reranker import readings
-from normkit.terms.training.reranking import Question, ranking_loss
+from normkit.terms.training.reranker import Question, ranking_loss
 
 NAMES = ["baker", "driver", "nurse", "tailor", "farmer", "judge"]
 SLANG = ["zop", "quix", "wum", "hyx", "mox", "pyc"]

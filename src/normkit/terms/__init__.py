@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 from normkit._exports import publish
 
 if TYPE_CHECKING:
-    from normkit.terms.encoders import DEFAULT_ENCODER
+    from normkit.terms.cross_encoder import Reranker
     from normkit.terms.link_file import link_file
     from normkit.terms.linker import Linker
     from normkit.terms.results import Evaluation, Match
+    from normkit.terms.search.encoders import DEFAULT_ENCODER
     from normkit.terms.training.encoder import train_encoder
-    from normkit.terms.training.reranker import Reranker
-    from normkit.terms.training.reranking import train_reranker
+    from normkit.terms.training.reranker import train_reranker
 
 __all__ = [
     "DEFAULT_ENCODER",

@@ -12,13 +12,13 @@ from normkit._storage import digest
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.terms import storage
-from normkit.terms.encoders import DEFAULT_ENCODER, Encoder, EncoderSource
-from normkit.terms.entries import Entries
-from normkit.terms.index import Index, as_query
 from normkit.terms.inputs import Example, Source, as_examples, as_queries, as_vocabulary, key_of
 from normkit.terms.ranker import match
 from normkit.terms.rerank import RERANKED, RerankerSource, as_reranker, read_logits, reorder
 from normkit.terms.results import RANKS, Evaluation, Match, rank_of, summarize
+from normkit.terms.search.encoders import DEFAULT_ENCODER, Encoder, EncoderSource
+from normkit.terms.search.entries import Entries
+from normkit.terms.search.index import Index, as_query
 from normkit.terms.tuning import Aliases, Switch, tune
 
 _CHUNK = 2048  # distinct texts looked up at one time

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from normkit.terms.arrays import Flags, Floats, Integers
-from normkit.terms.index import DEPTH, Candidates, Index, Query
-from normkit.terms.mentions import split_composite
 from normkit.terms.results import Match
+from normkit.terms.search.arrays import Flags, Floats, Integers
+from normkit.terms.search.index import DEPTH, Candidates, Index, Query
+from normkit.terms.search.mentions import split_composite
 
 Weights: TypeAlias = dict[str, float]
 

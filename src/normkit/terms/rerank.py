@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from normkit.errors import InputError, OptionError
-from normkit.terms.arrays import Floats
 from normkit.terms.ranker import softmax
 from normkit.terms.results import Match
+from normkit.terms.search.arrays import Floats
 
 RERANKED = 16  # candidates for each text
 
@@ -26,7 +26,7 @@ RerankerSource: TypeAlias = Reranks | str | os.PathLike[str]
 
 def as_reranker(source: RerankerSource | None) -> Reranks | None:
     if isinstance(source, str | os.PathLike):
-        from normkit.terms.training.reranker import Reranker  # which loads torch
+        from normkit.terms.cross_encoder import Reranker  # which loads torch
 
         return Reranker.load(source)
     if source is not None and not callable(getattr(source, "score", None)):

@@ -14,12 +14,12 @@ import safetensors.numpy
 from normkit._files import check_folder
 from normkit._storage import Format, digest, file_digest
 from normkit.errors import OptionError
-from normkit.terms.dense import EmbeddingView, Space
-from normkit.terms.encoders import Encoder
-from normkit.terms.entries import Entries
-from normkit.terms.index import Index
-from normkit.terms.lexical import NgramView
 from normkit.terms.ranker import Mix
+from normkit.terms.search.dense import EmbeddingView, Space
+from normkit.terms.search.encoders import Encoder
+from normkit.terms.search.entries import Entries
+from normkit.terms.search.index import Index
+from normkit.terms.search.lexical import NgramView
 
 FORMAT_VERSION = 1
 _TENSORS = "linker.safetensors"

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from normkit.report.terminal import Progress
-from normkit.terms.arrays import Flags, Floats, sample
-from normkit.terms.encoders import Encoder
-from normkit.terms.index import Candidates, Index
 from normkit.terms.inputs import Example, key_of
-from normkit.terms.lexical import NgramView
 from normkit.terms.ranker import Mix
+from normkit.terms.search.arrays import Flags, Floats, sample
+from normkit.terms.search.encoders import Encoder
+from normkit.terms.search.index import Candidates, Index
+from normkit.terms.search.lexical import NgramView
 
 Aliases: TypeAlias = Sequence[tuple[str, str]]
 Switch: TypeAlias = bool | Literal["auto"]

@@ -13,7 +13,7 @@ from normkit import _hf
 from normkit._options import check_float, check_int
 from normkit.errors import InputError
 from normkit.terms.inputs import Source, as_examples, as_text, as_vocabulary, key_of
-from normkit.terms.training.folders import TRAINED, Location, check_output, choose_device
+from normkit.terms.trained import TRAINED, Location, check_output, choose_device
 from normkit.terms.training.loop import Schedule, optimize, seeded
 
 

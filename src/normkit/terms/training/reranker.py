@@ -1,136 +1,135 @@
-"""A cross-encoder that reads a text together with each of its candidates."""
+"""Training a reranker on the candidates that a linker finds."""
 
-import itertools
+import dataclasses
 import os
-import re
-from collections.abc import Iterable, Sequence
-from typing import Self, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from normkit import _hf
-from normkit._options import check_int
-from normkit.errors import FileError, InputError
-from normkit.report.terminal import Progress
-from normkit.terms.inputs import MAX_TEXT, as_queries
-from normkit.terms.training.folders import TRAINED, Location, choose_device
+from normkit._options import check_float, check_int
+from normkit.errors import InputError, OptionError
+from normkit.report.terminal import Progress, say
+from normkit.terms.cross_encoder import Reranker, readings
+from normkit.terms.inputs import Example, Source, as_examples
+from normkit.terms.linker import Linker
+from normkit.terms.trained import TRAINED, Location, check_output
+from normkit.terms.training.loop import Schedule, optimize, seeded
 
-Candidates: TypeAlias = Sequence[Sequence[str]]  # one text's concepts, each as its aliases
-
-# These are part of the stored format: a saved model has learned to read them.
-_NIL = "none of these"
-_AROUND = 128  # characters of context on each side of a mention
-
-_BATCH = 64
+_CHUNK = 1024
 
 
-class Reranker:
-    """Scores a text's candidates, and NIL: the option that none of them is right.
+class Question(NamedTuple):
+    """One text's options, of which the last is NIL."""
 
-    `train_reranker` writes one, `load` reads it, and ``Linker(reranker=...)`` takes it. The model
-    reads ``left context [ mention ] right context`` beside a concept's aliases, as in xMEN
-    (Borchert et al. 2023), whose markers are words where ours are brackets.
+    pairs: list[tuple[str, str]]
+    first_stage: list[float]
+    right: list[bool]
+
+
+def train_reranker(
+    linker: Linker,
+    examples: Source,
+    output: Location,
+    *,
+    base: Location = "cross-encoder/ms-marco-MiniLM-L6-v2",
+    k: int = 16,
+    regularization: float = 1.0,
+    epochs: int = 1,
+    batch_size: int = 4,
+    lr: float = 5e-5,
+    max_tokens: int = 128,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> list[float]:
+    """Train a cross-encoder on a linker's candidates, save it, and return each epoch's mean loss.
+
+    For logits ``z`` over a text's candidates and NIL, and the linker's scores ``c``, the loss is
+    ``cross_entropy(z, right) + regularization * ||z - c||``. NIL is right when no candidate is.
+
+    From Borchert et al. (2023), "xMEN"; the loss was checked against their code. Here any of
+    several right ids counts, and since the linker's scores are probabilities, NIL's ``c`` is what
+    they leave of 1.
+
+    Args:
+        linker: The first stage. Build it without these examples: it would find each of them by
+            its spelling, and leave the reranker no mistakes to learn from.
+        examples: Labelled ``(text, id)`` or ``(text, id, context)`` rows, as `Linker` takes them.
+            An id that is not in the vocabulary, such as ``"NIL"``, teaches NIL.
+        output: The folder to write, whole or not at all. ``Linker(reranker=output)`` takes it.
+        base: The name or folder of a cross-encoder, or of a text encoder such as `train_encoder`
+            writes, which gets a new head.
+        k: Candidates for each text.
+        regularization: How closely to keep to the linker's scores.
+        batch_size: Texts in a step, each with ``k + 1`` options.
+        max_tokens: For a text, its context and a concept's aliases together.
+        device: By default an accelerator, if there is one.
+        overwrite: Replace a model that was trained into ``output`` earlier.
     """
+    schedule = Schedule(epochs, batch_size, lr, seed)
+    k, regularization = check_int("k", k), check_float("regularization", regularization, at_least=0)
+    check_output(output, base, overwrite=overwrite)
+    if not hasattr(linker, "candidates"):
+        raise OptionError(f"linker must be a Linker, but got a {type(linker).__name__}.")
+    questions = _questions(linker, as_examples(examples, linker._entries.numbers), k, progress)
+    with seeded(schedule.seed):
+        reranker = Reranker(base, max_tokens, device)
+        manifest = {
+            "kind": "reranker",
+            "base": os.fspath(base),
+            **dataclasses.asdict(schedule),
+            "k": k,
+            "regularization": regularization,
+            "max_tokens": reranker.max_tokens,
+        }
 
-    def __init__(
-        self, source: Location, max_tokens: int, device: str | torch.device | None = None
-    ) -> None:
-        self.model = _hf.load_classifier(source)
-        self.tokenizer = _hf.load_tokenizer(os.fspath(source))
-        if self.tokenizer.pad_token is None:
-            raise FileError(f"{source} has no padding token. Choose a text encoder such as BERT.")
-        self.model.to(choose_device(device)).eval()
-        positions = getattr(self.model.config, "max_position_embeddings", max_tokens)
-        self.max_tokens = min(
-            check_int("max_tokens", max_tokens, at_least=8),
-            self.tokenizer.model_max_length,
-            positions,
-        )
-
-    @classmethod
-    def load(cls, folder: Location, *, device: str | torch.device | None = None) -> Self:
-        """Read a folder that `train_reranker` wrote."""
-        with TRAINED.reading(folder) as manifest:
-            kind, files = manifest["kind"], set(manifest["files"])
-        if kind != "reranker":
-            raise FileError(f"{folder} holds an encoder, not a reranker. Pass it as encoder=.")
-        # With its files missing, transformers would make up an empty tokenizer.
-        if missing := sorted(files - set(os.listdir(folder))):  # noqa: PTH208
-            raise FileError(f"{folder} lacks {', '.join(missing)}. Copy it again.")
-        return cls(folder, manifest.get("max_tokens", 0), device)
-
-    def score(
-        self,
-        texts: Iterable[object],
-        contexts: Iterable[object] | None,
-        candidates: Sequence[Candidates],
-        *,
-        progress: bool = False,
-    ) -> NDArray[np.float32]:
-        """Return ``(texts, k + 1)`` logits, whose last column is NIL's.
-
-        Args:
-            contexts: For each text, the passage around it or its skills; or ``None``.
-            candidates: For each text up to ``k`` concepts, each a list of aliases with the
-                preferred name first. A shorter list's row is filled with ``-inf``.
-        """
-        queries = as_queries(texts, contexts)
-        if len(candidates) != len(queries):
-            raise InputError(
-                f"Got {len(queries)} texts and {len(candidates)} lists of candidates. "
-                "Give one list for each text."
+        def loss_of(batch: list[Question]) -> Tensor:
+            logits = reranker._logits([pair for question in batch for pair in question.pairs])
+            rows = zip(
+                logits.split([len(question.pairs) for question in batch]), batch, strict=True
             )
-        rows = [readings(*query, found) for query, found in zip(queries, candidates, strict=True)]
-        # Repeats are read once, and a batch of like lengths needs little padding.
-        distinct = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-        distinct.sort(key=lambda pair: len(pair[0]) + len(pair[1]))
-        logits: dict[tuple[str, str], float] = {}
-        with torch.inference_mode(), Progress(len(distinct), visible=progress) as bar:
-            for start in range(0, len(distinct), _BATCH):
-                bar.update(start, "Reranking")
-                batch = distinct[start : start + _BATCH]
-                logits.update(zip(batch, self._logits(batch).tolist(), strict=True))
-        scores = np.full((len(rows), max(map(len, rows), default=1)), -np.inf, np.float32)
-        for scored, row in zip(scores, rows, strict=True):
-            scored[[*range(len(row) - 1), -1]] = [logits[pair] for pair in row]
-        return scores
+            return torch.stack([ranking_loss(*row, regularization) for row in rows]).mean()
 
-    def _logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
-        first, second = map(list, zip(*pairs, strict=True))
-        tokens = self.tokenizer(
-            first,
-            second,
-            padding=True,
-            truncation=True,
-            max_length=self.max_tokens,
-            return_tensors="pt",
+        with TRAINED.writing(output, manifest) as staging:
+            losses = optimize(reranker.model, [questions], loss_of, schedule, progress=progress)
+            manifest["losses"] = losses
+            reranker.model.save_pretrained(staging)
+            reranker.tokenizer.save_pretrained(staging)
+    return losses
+
+
+def ranking_loss(logits: Tensor, question: Question, regularization: float) -> Tensor:
+    cross_entropy = logits.logsumexp(0) - logits[question.right].logsumexp(0)
+    distance = torch.linalg.vector_norm(logits - logits.new_tensor(question.first_stage))
+    return cross_entropy + regularization * distance
+
+
+def _questions(linker: Linker, examples: list[Example], k: int, progress: bool) -> list[Question]:
+    examples = [example for example in examples if example.text]
+    questions = []
+    with Progress(len(examples), visible=progress) as bar:
+        for start in range(0, len(examples), _CHUNK):
+            bar.update(start, "Finding candidates")
+            texts, labels, contexts = zip(*examples[start : start + _CHUNK], strict=True)
+            lists = linker.candidates(texts, contexts, k=k, rerank=False)
+            for text, ids, context, matches in zip(texts, labels, contexts, lists, strict=True):
+                scores = [match.score for match in matches]
+                right = [match.id in ids for match in matches]
+                pairs = readings(text, context, [linker.aliases(str(m.id)) for m in matches])
+                nil = max(1 - sum(scores), 0)
+                questions.append(Question(pairs, [*scores, nil], [*right, not any(right)]))
+    missed = sum(question.right[-1] for question in questions)
+    if missed == len(questions):
+        raise InputError(
+            f"None of the {len(questions)} labelled texts has its id among the linker's {k} "
+            "candidates. Check that the examples use the vocabulary's ids."
         )
-        return self.model(**tokens.to(self.model.device)).logits[:, 0]
-
-
-def readings(text: str, context: str, candidates: Candidates) -> list[tuple[str, str]]:
-    """Return the pairs that the model reads for one text: its candidates', and then NIL's."""
-    if isinstance(candidates, str) or any(isinstance(aliases, str) for aliases in candidates):
-        raise InputError("Each candidate must be a list of aliases, not one string. Use [name].")
-    mention = _encodable(_marked(text[:MAX_TEXT], context))
-    concepts = [_encodable("; ".join(aliases)[:MAX_TEXT]) for aliases in candidates]
-    return [(mention, concept) for concept in [*concepts, _NIL]]
-
-
-def _marked(text: str, context: str) -> str:
-    """Mark the text where its context first has it, or else put the context after it."""
-    found = context and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context, re.IGNORECASE)
-    left, right = "", context[: 2 * _AROUND]
-    if found:
-        start, end = found.span()
-        left, right = context[max(start - _AROUND, 0) : start], context[end : end + _AROUND]
-    plain = str.maketrans("[]", "()")
-    left, text, right = (part.translate(plain).strip() for part in (left, text, right))
-    return f"{left} [ {text} ] {right}".strip()
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()  # a lone surrogate would stop the tokenizer
+    if progress:
+        first = sum(question.right[0] and not question.right[-1] for question in questions)
+        say(
+            f"Of {len(questions):,} examples the linker ranks {first:,} first, and misses "
+            f"{missed:,} in its top {k}. Those teach NIL."
+        )
+    return questions

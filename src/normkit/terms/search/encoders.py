@@ -12,7 +12,7 @@ from normkit._extras import require
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 from normkit.retrieval import unit_length
-from normkit.terms.arrays import Floats
+from normkit.terms.search.arrays import Floats
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -10,9 +10,9 @@ from normkit._extras import require
 from normkit.errors import InputError
 from normkit.retrieval import CSLS, unit_length
 from normkit.retrieval.whitening import principal_axes, project
-from normkit.terms.arrays import Floats, Integers, Sparse, sample
-from normkit.terms.encoders import Encoder
-from normkit.terms.entries import Entries
+from normkit.terms.search.arrays import Floats, Integers, Sparse, sample
+from normkit.terms.search.encoders import Encoder
+from normkit.terms.search.entries import Entries
 
 APPROXIMATE_FROM = 250_000  # texts
 _PROBED_CELLS = 32

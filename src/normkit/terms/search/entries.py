@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normkit.terms.arrays import Flags, Floats, Integers, Sparse, sparse
 from normkit.terms.inputs import key_of
+from normkit.terms.search.arrays import Flags, Floats, Integers, Sparse, sparse
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from normkit._extras import require
-from normkit.terms.arrays import Flags, Floats, Integers, Sparse, sparse
+from normkit.terms.search.arrays import Flags, Floats, Integers, Sparse, sparse
 
 _SIZES = (2, 3, 4)
 _IDEOGRAPHS = "\u2e80"  # from here on, one character can be a word

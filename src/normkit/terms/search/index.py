@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from normkit.terms.arrays import Flags, Floats, Integers, Sparse, sparse
-from normkit.terms.dense import EmbeddingView, whiten_within
-from normkit.terms.encoders import Encoder
-from normkit.terms.entries import Entries
 from normkit.terms.inputs import Example, context_key, key_of
-from normkit.terms.lexical import MOST_SLIPS, NgramView, are_slips, coverage
-from normkit.terms.mentions import expand_abbreviations
+from normkit.terms.search.arrays import Flags, Floats, Integers, Sparse, sparse
+from normkit.terms.search.dense import EmbeddingView, whiten_within
+from normkit.terms.search.encoders import Encoder
+from normkit.terms.search.entries import Entries
+from normkit.terms.search.lexical import MOST_SLIPS, NgramView, are_slips, coverage
+from normkit.terms.search.mentions import expand_abbreviations
 
 View: TypeAlias = NgramView | EmbeddingView
 Query: TypeAlias = tuple[str, str]  # a text with abbreviations spelled out, and its context's key
