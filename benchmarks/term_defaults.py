@@ -14,7 +14,7 @@ import numpy as np
 from term_data import ENGLISH, MULTILINGUAL, CachedEncoder, mentions, read
 
 from normkit.terms.inputs import Example, as_examples
-from normkit.terms.ranker import Mix
+from normkit.terms.ranker import Ranker
 from normkit.terms.search.arrays import sample
 from normkit.terms.search.encoders import Encoder
 from normkit.terms.tuning import Split, Trial, hold_out_aliases, run
@@ -50,8 +50,8 @@ def splits(data: Path) -> Iterator[tuple[str, str, str, Split]]:
 
     # Scores must also be right for a plain alias, a text that has no concept, and a short list.
     plain = [Example(name, (id_,)) for id_, name in some(jobs, 2000)]
-    strangers = [Example(name, ("",)) for _, name in some(diseases, 600)]
-    yield "scores", "aliases and strangers", ENGLISH, Split(jobs, [], plain + strangers)
+    unknown = [Example(name, ("",)) for _, name in some(diseases, 600)]
+    yield "scores", "aliases and unknown", ENGLISH, Split(jobs, [], plain + unknown)
     for size in 4, 16, 64, 256:
         for draw in range(6 if size < 64 else 2):
             yield "scores", f"{size} concepts", ENGLISH, short_list(jobs, titles, size, draw)
@@ -88,15 +88,17 @@ def short_list(jobs: list, titles: list[Example], size: int, draw: int) -> Split
     return Split(aliases, [], own + foreign[: len(own) // 3])
 
 
-def fit(trials: dict[str, list[Trial]]) -> Mix:
+def fit(trials: dict[str, list[Trial]]) -> Ranker:
     """Fit the similarities first, and each optional feature on top of them."""
     pooled = Trial.join(trials["ranking"])
     similarities = set(pooled.found.features) - {"hubness", "exact examples", *LABELS}
-    mix = Mix({}, {}).fit_ranking(*pooled, free=similarities)
-    mix = mix.fit_ranking(*pooled, free=["hubness"])
+    ranker = Ranker({}, {}).fit_ranking(*pooled, free=similarities)
+    ranker = ranker.fit_ranking(*pooled, free=["hubness"])
     for use, names in ("labels", LABELS), ("context", CONTEXT):
-        mix = mix.fit_ranking(*trials[use][0].without("hubness"), free=names)
-    return mix.fit_confidence(*(trial.without("hubness") for trial in [pooled, *trials["scores"]]))
+        ranker = ranker.fit_ranking(*trials[use][0].without("hubness"), free=names)
+    return ranker.fit_confidence(
+        *(trial.without("hubness") for trial in [pooled, *trials["scores"]])
+    )
 
 
 def main() -> None:
@@ -114,17 +116,17 @@ def main() -> None:
             encoder = None if kind == "lexical" else encoders[model]
             trial = run(split, encoder, whitening=kind == "whitened", hubness=True)
             trials.setdefault(use, []).append(trial)
-        mix = fit(trials)
+        ranker = fit(trials)
         for task, trial in zip(tasks, itertools.chain(*trials.values()), strict=True):
             if task[0] == "scores":
                 continue
             off, on = (
-                (t.reciprocal_ranks(mix) == 1).mean() for t in (trial.without("hubness"), trial)
+                (t.reciprocal_ranks(ranker) == 1).mean() for t in (trial.without("hubness"), trial)
             )
             print(f"{kind:9}{task[1]:26}acc@1 {off:.1%}, with hubness {on:.1%}", file=sys.stderr)
         shipped[kind] = {
             part: {name: round(weight, 2) for name, weight in sorted(weights.items())}
-            for part, weights in vars(mix).items()
+            for part, weights in vars(ranker).items()
         }
     print(json.dumps(shipped, indent=2))
 

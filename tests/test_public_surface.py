@@ -22,7 +22,7 @@ from normkit.cli import app
 LISTING = Path(__file__).with_name("public_surface.txt")
 HEADER = "# Supported for good. Written by: python tests/test_public_surface.py\n"
 # Their ``__all__`` only tells the type checker what the rest of normkit may import.
-INTERNAL = ("normkit.kernels", "normkit.terms.search.arrays")
+INTERNAL = ("normkit.kernels",)
 # Only normkit makes these, so their constructors may change.
 RETURNED = {
     *("Attachment", "Benchmark", "Changes", "ColumnStep", "Comparison", "Diagnosis", "Method"),

@@ -70,7 +70,7 @@ def test_the_fit_is_scikit_learns_logistic_regression():
     features = {name: np.stack([x[:, i], 0 * x[:, i]], 1) for i, name in enumerate("abc")}
     fitted = ranker._fit(features, np.stack([hit, ~hit], 1), {})
     # Centred over its two options, a feature has a variance of 1/4.
-    strength = 4 * ranker._PRIOR_SPREAD**2
+    strength = 4 * ranker._PRIOR_STD**2
     theirs = LogisticRegression(C=strength, fit_intercept=False, tol=1e-8).fit(x, hit)
     assert_allclose(list(fitted.values()), theirs.coef_[0], atol=0.01)
 

@@ -93,7 +93,7 @@ def test_faiss_finds_nearly_all_that_the_exact_search_does(monkeypatch):
 
     monkeypatch.setattr(dense, "APPROXIMATE_FROM", 1000)
     approximate = linker.link(texts)
-    assert linker._state.search.dense._cells.ntotal == len(vocabulary)
+    assert linker._state.search.dense._ivf_index.ntotal == len(vocabulary)
     same = np.array([a.id == b.id for a, b in zip(approximate, exact, strict=True)])
     assert min(same[:100].mean(), same[100:].mean()) >= 0.95
     assert pickle.loads(pickle.dumps(linker)).link(texts) == approximate

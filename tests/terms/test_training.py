@@ -20,10 +20,10 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from normkit import NormkitError
 from normkit.retrieval import evaluate, search
 from normkit.terms import Linker, Reranker, train_encoder, train_reranker
-from normkit.terms.cross_encoder import readings
+from normkit.terms.cross_encoder import input_pairs
 from normkit.terms.search.encoders import Encoder
 from normkit.terms.training.encoder import Pairing, contrastive_loss
-from normkit.terms.training.reranker import Question, ranking_loss
+from normkit.terms.training.reranker import RankingExample, ranking_loss
 
 NAMES = ["baker", "driver", "nurse", "tailor", "farmer", "judge"]
 SLANG = ["zop", "quix", "wum", "hyx", "mox", "pyc"]
@@ -179,9 +179,9 @@ def test_the_rerankers_loss_is_xmens():
     right = torch.tensor([0, 1, 0, 0], dtype=torch.float64)
     distance = torch.nn.PairwiseDistance(eps=0)(logits, torch.tensor(scores))
     expected = torch.nn.CrossEntropyLoss()(logits, right) + 0.7 * distance
-    found = ranking_loss(logits, Question([], scores, right.bool().tolist()), 0.7)
+    found = ranking_loss(logits, RankingExample([], scores, right.bool().tolist()), 0.7)
     torch.testing.assert_close(found, expected)
-    either = ranking_loss(logits, Question([], scores, [True, True, False, False]), 0)
+    either = ranking_loss(logits, RankingExample([], scores, [True, True, False, False]), 0)
     torch.testing.assert_close(either, -logits.softmax(0)[:2].sum().log())
 
 
@@ -202,8 +202,11 @@ def test_a_score_owes_nothing_to_its_batch_and_survives_pickling(reranker_folder
 def test_a_mention_is_marked_in_its_context():
     context = f"was {'x' * 200} [a] AS b {'y' * 200}"
     mention = f"{'x' * 123} (a) [ as ] b {'y' * 125}"
-    assert readings("as", context, [["p", "q"]]) == [(mention, "p; q"), (mention, "none of these")]
-    assert readings("c++", "git, make", [])[0][0] == "[ c++ ] git, make"
+    assert input_pairs("as", context, [["p", "q"]]) == [
+        (mention, "p; q"),
+        (mention, "none of these"),
+    ]
+    assert input_pairs("c++", "git, make", [])[0][0] == "[ c++ ] git, make"
 
 
 def test_the_stored_reranker_opens():

@@ -83,7 +83,9 @@ class Reranker:
                 f"Got {len(queries)} texts and {len(candidates)} lists of candidates. "
                 "Give one list for each text."
             )
-        rows = [readings(*query, found) for query, found in zip(queries, candidates, strict=True)]
+        rows = [
+            input_pairs(*query, found) for query, found in zip(queries, candidates, strict=True)
+        ]
         # Repeats are read once, and a batch of like lengths needs little padding.
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         distinct.sort(key=lambda pair: len(pair[0]) + len(pair[1]))
@@ -111,7 +113,7 @@ class Reranker:
         return self.model(**tokens.to(self.model.device)).logits[:, 0]
 
 
-def readings(text: str, context: str, candidates: Candidates) -> list[tuple[str, str]]:
+def input_pairs(text: str, context: str, candidates: Candidates) -> list[tuple[str, str]]:
     """Return the pairs that the model reads for one text: its candidates', and then NIL's."""
     if isinstance(candidates, str) or any(isinstance(aliases, str) for aliases in candidates):
         raise InputError("Each candidate must be a list of aliases, not one string. Use [name].")

@@ -33,7 +33,7 @@ from normkit.terms.results import Match
 from normkit.terms.summary import Summary
 from normkit.text import Step, load_pipeline
 
-MOST_MATCHES = 100
+MAX_MATCHES = 100
 _BATCH_ROWS = 4096
 
 _CACHED_TERMS = 100_000
@@ -90,13 +90,13 @@ def link_file(
         notify: Is told of each guess about a file.
         options: For :class:`Linker`: ``encoder``, ``reranker``, ``index`` and the rest.
     """
-    if check_int("The number of matches", k) > MOST_MATCHES:
-        raise OptionError(f"The number of matches must be from 1 to {MOST_MATCHES}, not {k}.")
+    if check_int("The number of matches", k) > MAX_MATCHES:
+        raise OptionError(f"The number of matches must be from 1 to {MAX_MATCHES}, not {k}.")
     threshold = None if threshold is None else check_fraction("threshold", threshold)
     encoding, encodings = split_encodings(encoding, path)
-    prepare = Preparer(pipeline, encodings)
+    preprocess = Preprocessor(pipeline, encodings)
     inputs = [file for file in (path, vocabulary, examples, backup) if file is not None]
-    check_output(output, overwrite=overwrite, inputs=[*inputs, *prepare.files])
+    check_output(output, overwrite=overwrite, inputs=[*inputs, *preprocess.files])
 
     named = [name for name in (column, context, gold) if name and not name.isdecimal()]
     with Progress(None, visible=progress) as bar:
@@ -110,10 +110,10 @@ def link_file(
     def names(*indices: int | None) -> list[str]:
         return [table.columns[index].name for index in indices if index is not None]
 
-    aliases = prepare.aliases(read_vocabulary(vocabulary, encoding=encodings, notify=notify))
+    aliases = preprocess.aliases(read_vocabulary(vocabulary, encoding=encodings, notify=notify))
     known = dict(aliases)
     if backup is not None:
-        options["backup"] = prepare.aliases(
+        options["backup"] = preprocess.aliases(
             read_vocabulary(backup, encoding=encodings, notify=notify)
         )
         _check_ids([id_ for id_, _ in options["backup"]], known, str(backup), notify)
@@ -127,20 +127,20 @@ def link_file(
             notify=notify,
         )
         _check_ids([id_ for _, id_, _ in options["examples"]], known, str(examples), notify)
-        options["examples"] = list(prepare.examples(options["examples"]))
+        options["examples"] = list(preprocess.examples(options["examples"]))
     if gold_at is not None:
         labels = (id_ for _, id_, _ in labelled_rows(table, text_at, gold_at, None))
         _check_ids(labels, known, f"column {gold!r} of {table.name}", notify)
 
     linker = Linker(aliases, progress=progress, **options)
     summary = Summary(Path(output), linker.choices, linker.reused, threshold)
-    lookup = Lookup(linker, k, threshold)
+    lookup = LookupCache(linker, k, threshold)
 
     def linked(bar: Progress) -> Iterator[Row]:
         for batch in batched(table, _BATCH_ROWS):
             bar.update(summary.rows, f"Linking row {summary.rows + 1:,} of {len(table):,}")
             queries = [query_in(row, text_at, context_at) for row in batch]
-            found = lookup([(prepare(text), around) for text, around in queries])
+            found = lookup([(preprocess(text), around) for text, around in queries])
             for row, (text, _), matches in zip(batch, queries, found, strict=True):
                 summary.count(text, matches)
                 yield row + match_cells(matches, k, parts=parts)
@@ -154,33 +154,33 @@ def link_file(
     if gold_at is not None:
         linker.progress = progress
         labelled = labelled_rows(table, text_at, gold_at, context_at)
-        summary.evaluation = linker.evaluate(prepare.examples(labelled))
+        summary.evaluation = linker.evaluate(preprocess.examples(labelled))
     return summary
 
 
 def _check_ids(labels: Iterable[str], known: Collection[str], place: str, notify: Notify) -> None:
     """Catch ids of another list, or that a spreadsheet has turned from ``007`` into ``7``."""
     distinct = dict.fromkeys(labels)
-    strangers = [
+    unknown = [
         label
         for label in distinct
         if label not in known and not any(part.strip() in known for part in label.split("|"))
     ]
     if not distinct:
         raise FileError(f"There are no ids in {place}. Fill some in, or leave the option out.")
-    if len(strangers) == len(distinct):
+    if len(unknown) == len(distinct):
         raise FileError(
-            f"None of the ids in {place} is in the vocabulary: {strangers[0]!r:.100} is not, and "
+            f"None of the ids in {place} is in the vocabulary: {unknown[0]!r:.100} is not, and "
             f"the vocabulary's first is {next(iter(known))!r:.100}. Use the same ids in both."
         )
-    if strangers:
+    if unknown:
         notify(
-            f"The vocabulary lacks {len(strangers):,} of the {len(distinct):,} ids in {place}, "
-            f"such as {strangers[0]!r:.100}."
+            f"The vocabulary lacks {len(unknown):,} of the {len(distinct):,} ids in {place}, "
+            f"such as {unknown[0]!r:.100}."
         )
 
 
-class Preparer:
+class Preprocessor:
     """A pipeline, its file or None, as a function from a term to the text that is linked."""
 
     def __init__(
@@ -192,12 +192,12 @@ class Preparer:
             raise OptionError(f"pipeline is a file or a Step, not {type(pipeline).__name__}.")
         self.files: Sequence[Path] = getattr(pipeline, "files", ())
         self._step = pipeline
-        self._cached = functools.lru_cache(_CACHED_TERMS)(self._prepare)
+        self._cached = functools.lru_cache(_CACHED_TERMS)(self._run)
 
     def __call__(self, term: str) -> str:
         if self._step is None or not term:
             return term
-        return self._cached(term) if len(term) <= _CACHED_CHARACTERS else self._prepare(term)
+        return self._cached(term) if len(term) <= _CACHED_CHARACTERS else self._run(term)
 
     def aliases(self, rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """Add each alias as the pipeline writes it, after the originals, which name the matches.
@@ -213,7 +213,7 @@ class Preparer:
     def examples(self, rows: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str, str]]:
         return ((self(text), id_, context) for text, id_, context in rows)
 
-    def _prepare(self, term: str) -> str:
+    def _run(self, term: str) -> str:
         assert self._step is not None
         try:
             return as_text(self._step(term).text) or term  # it may be nothing but fillers
@@ -221,7 +221,7 @@ class Preparer:
             raise InputError(f"The pipeline refuses the term {term!r:.60}: {error}") from None
 
 
-class Lookup:
+class LookupCache:
     """A linker's candidates, remembered for the ``(text, context)`` pairs that came last."""
 
     def __init__(self, linker: Linker, k: int, threshold: float | None) -> None:

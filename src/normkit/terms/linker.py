@@ -218,7 +218,7 @@ class Linker:
                 bar.update(start, "Linking")
                 chunk = distinct[start : start + step]
                 prepared = [self._state.search.query(*query) for query in chunk]
-                lists = match(self._state.search, self._state.mix, prepared, kept)
+                lists = match(self._state.search, self._state.ranker, prepared, kept)
                 if reranking:
                     lists = self._rerank(chunk, lists)
                 yield from zip(chunk, (matches[:k] for matches in lists), strict=True)
@@ -280,10 +280,10 @@ def _build(
             texts = [name for _, name in aliases]
             for text, _, context in examples:
                 texts += filter(None, [text, *as_query(text, context)])
-            stack.enter_context(encoder.keeping(map(key_of, texts), progress=progress))
+            stack.enter_context(encoder.caching(map(key_of, texts), progress=progress))
         tuning = tune(aliases, examples, encoder, steps, progress=progress)
         with Progress(None, visible=progress) as bar:
             bar.update(0, f"Indexing {len(aliases):,} aliases")
             index = Index.build(aliases, examples, encoder, **tuning.steps)
     composites = frozenset(key_of(example.text) for example in examples if example.ids[1:])
-    return storage.State(index, tuning.mix, (*notes, *tuning.choices), fingerprint, composites)
+    return storage.State(index, tuning.ranker, (*notes, *tuning.choices), fingerprint, composites)

@@ -16,13 +16,13 @@ Weights: TypeAlias = dict[str, float]
 
 # How far a fit trusts its starting weights: as a Gaussian prior, this is the standard deviation
 # of the change in a logit for a typical difference in one feature.
-_PRIOR_SPREAD = 0.5
+_PRIOR_STD = 0.5
 
-_NEARNESS = ("exact", "slip", "coverage", "lexical best", "dense best")
+_SIMILARITIES = ("exact", "slip", "coverage", "lexical best", "dense best")
 
 
 @dataclass(frozen=True)
-class Mix:
+class Ranker:
     """Two linear models: a softmax over the candidates, and a logistic one for the winner.
 
     The softmax knows only that one candidate is better than the rest. The second model also sees
@@ -34,34 +34,42 @@ class Mix:
 
     def rank(self, found: Candidates) -> tuple[Integers, Floats]:
         """Return each row's columns, best first, and the probability that each is right."""
-        order, shares = self._order(found)
+        order, probabilities = self._order(found)
         leaders = _leaders(found, order)
-        lead = np.maximum(shares.sum(axis=1, where=leaders, keepdims=True), 1e-12)
-        sure = 0.5 + 0.5 * np.tanh(_total(_signs(found, order, lead), self.confidence) / 2)
+        lead = np.maximum(probabilities.sum(axis=1, where=leaders, keepdims=True), 1e-12)
+        sure = 0.5 + 0.5 * np.tanh(
+            _total(_confidence_features(found, order, lead), self.confidence) / 2
+        )
         # Namesakes divide that probability. The others keep their proportions, within what is left.
         others = np.minimum(sure / lead, (1 - sure) / np.maximum(1 - lead, 1e-12))
-        scores = shares * np.where(leaders, sure / lead, others)
+        scores = probabilities * np.where(leaders, sure / lead, others)
         return order, np.minimum.accumulate(scores, axis=1)
 
     def fit_ranking(
         self, found: Candidates, right: Flags, free: Collection[str] | None = None
-    ) -> "Mix":
+    ) -> "Ranker":
         """Refit the weights named in ``free``, or all, on rows that have a right candidate."""
         rows = right.any(axis=1)
         features = {name: values[rows] for name, values in found.features.items()}
-        return Mix(_fit(features, right[rows], self.ranking, free), self.confidence)
+        return Ranker(_fit(features, right[rows], self.ranking, free), self.confidence)
 
-    def fit_confidence(self, *trials: tuple[Candidates, Flags]) -> "Mix":
+    def fit_confidence(self, *trials: tuple[Candidates, Flags]) -> "Ranker":
         columns, hits = [], []
         for found, right in trials:
-            order, shares = self._order(found)
+            order, probabilities = self._order(found)
             leaders = _leaders(found, order)
-            columns.append(_signs(found, order, shares.sum(axis=1, where=leaders, keepdims=True)))
+            columns.append(
+                _confidence_features(
+                    found, order, probabilities.sum(axis=1, where=leaders, keepdims=True)
+                )
+            )
             hits.append((np.take_along_axis(right, order, 1) & leaders).any(axis=1, keepdims=True))
         hit = np.concatenate(hits)
         # A logistic model is a softmax over two options, of which one has no features.
-        signs = {name: np.concatenate([c[name] for c in columns]) * [1, 0] for name in columns[0]}
-        return Mix(self.ranking, _fit(signs, np.hstack([hit, ~hit]), self.confidence))
+        features = {
+            name: np.concatenate([c[name] for c in columns]) * [1, 0] for name in columns[0]
+        }
+        return Ranker(self.ranking, _fit(features, np.hstack([hit, ~hit]), self.confidence))
 
     def _order(self, found: Candidates) -> tuple[Integers, Floats]:
         logits = _total(found.features, self.ranking)
@@ -86,11 +94,11 @@ def _leaders(found: Candidates, order: Integers) -> Flags:
     return leaders
 
 
-def _signs(found: Candidates, order: Integers, lead: Floats) -> dict[str, Floats]:
-    """Return what tells whether a leader is right, each as a column. ``lead`` is their share."""
-    names = [name for name in _NEARNESS if name in found.features]
-    signs = {name: np.take_along_axis(found.features[name], order[:, :1], 1) for name in names}
-    return signs | {
+def _confidence_features(found: Candidates, order: Integers, lead: Floats) -> dict[str, Floats]:
+    """Return the columns that tell whether a leader is right. ``lead`` is their probability."""
+    names = [name for name in _SIMILARITIES if name in found.features]
+    features = {name: np.take_along_axis(found.features[name], order[:, :1], 1) for name in names}
+    return features | {
         "bias": np.ones_like(lead),
         "few rivals": np.full_like(lead, np.log(max(DEPTH / order.shape[1], 1))),
         "log share": np.log(lead + 1e-3),
@@ -111,19 +119,21 @@ def _fit(
     x = np.stack([features[name] for name in names], axis=-1)
     x -= x.mean(axis=1, keepdims=True)
     flat = x.reshape(-1, len(names))
-    precision = np.maximum(flat.var(axis=0, dtype=np.float64), 1e-2) / _PRIOR_SPREAD**2
+    precision = np.maximum(flat.var(axis=0, dtype=np.float64), 1e-2) / _PRIOR_STD**2
     target = right / right.sum(axis=1, keepdims=True)
     base = _total(features, start)
 
     def assess(change: Floats) -> tuple[float, Floats]:
-        shares = softmax(base + x @ change.astype(x.dtype))
-        return precision @ change**2 / 2 - (target * np.log(shares + 1e-300)).sum(), shares
+        probabilities = softmax(base + x @ change.astype(x.dtype))
+        return precision @ change**2 / 2 - (
+            target * np.log(probabilities + 1e-300)
+        ).sum(), probabilities
 
     change = np.zeros(len(names))
-    loss, shares = assess(change)
+    loss, probabilities = assess(change)
     for _ in range(30):
-        gradient = (shares - target).ravel() @ flat + precision * change
-        weighted = x * shares[..., None].astype(x.dtype)
+        gradient = (probabilities - target).ravel() @ flat + precision * change
+        weighted = x * probabilities[..., None].astype(x.dtype)
         means = weighted.sum(axis=1)
         hessian = weighted.reshape(flat.shape).T @ flat - means.T @ means + np.diag(precision)
         step = np.linalg.solve(hessian, gradient)
@@ -131,17 +141,17 @@ def _fit(
             step /= 2
         if gradient @ step <= 1e-2:
             break
-        change, (loss, shares) = change - step, trial
+        change, (loss, probabilities) = change - step, trial
     return start | {n: start.get(n, 0.0) + float(c) for n, c in zip(names, change, strict=True)}
 
 
-def match(index: Index, mix: Mix, queries: Sequence[Query], k: int) -> list[list[Match]]:
+def match(index: Index, ranker: Ranker, queries: Sequence[Query], k: int) -> list[list[Match]]:
     """Return up to ``k`` matches for each query.
 
     A coordination is taken as its parts if it is no alias itself, and each part has a surer match
     than the whole. Those matches then lead its list.
     """
-    lists = _ranked(index, mix, queries, k)
+    lists = _ranked(index, ranker, queries, k)
     parts = {
         row: split
         for row, (text, _) in enumerate(queries)
@@ -151,7 +161,7 @@ def match(index: Index, mix: Mix, queries: Sequence[Query], k: int) -> list[list
     found: dict[int, list[Match]] = {row: [] for row in parts}
     while found:
         asked = [(parts[row][len(best)], queries[row][1]) for row, best in found.items()]
-        for row, matches in zip(list(found), _ranked(index, mix, asked, 1), strict=True):
+        for row, matches in zip(list(found), _ranked(index, ranker, asked, 1), strict=True):
             found[row] += matches
             if not matches or matches[0].score <= lists[row][0].score:
                 del found[row]
@@ -160,9 +170,9 @@ def match(index: Index, mix: Mix, queries: Sequence[Query], k: int) -> list[list
     return lists
 
 
-def _ranked(index: Index, mix: Mix, queries: Sequence[Query], k: int) -> list[list[Match]]:
+def _ranked(index: Index, ranker: Ranker, queries: Sequence[Query], k: int) -> list[list[Match]]:
     found = index.search(queries, max(k, DEPTH))
-    order, scores = mix.rank(found)
+    order, scores = ranker.rank(found)
     concepts = np.take_along_axis(found.concepts, order[:, :k], 1)
     # A text that has nothing in common with any name would get the first concept by chance.
     evidence = ("exact", "lexical best", "dense best")

@@ -14,17 +14,17 @@ from normkit.terms.search.arrays import Floats
 RERANKED = 16  # candidates for each text
 
 
-class Reranks(Protocol):
+class RerankerLike(Protocol):
     def score(
         self, texts: list[str], contexts: list[str], candidates: list[list[list[str]]], /
     ) -> Any:
         """Return ``(texts, k + 1)`` logits for each text's k lists of aliases, and for NIL."""
 
 
-RerankerSource: TypeAlias = Reranks | str | os.PathLike[str]
+RerankerSource: TypeAlias = RerankerLike | str | os.PathLike[str]
 
 
-def as_reranker(source: RerankerSource | None) -> Reranks | None:
+def as_reranker(source: RerankerSource | None) -> RerankerLike | None:
     if isinstance(source, str | os.PathLike):
         from normkit.terms.cross_encoder import Reranker  # which loads torch
 

@@ -32,12 +32,12 @@ class Match:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How well a linker did on labelled rows. Accuracies are shares, from 0 to 1.
+    """How well a linker did on labelled rows. Accuracies are fractions, from 0 to 1.
 
     Attributes:
         rows: How many rows had a right id. Repeats all count.
-        acc_at_1: The share whose best match is right.
-        acc_at_5: The share with a right concept among their first five.
+        acc_at_1: The fraction whose best match is right.
+        acc_at_5: The fraction with a right concept among their first five.
         mrr: The mean of ``1 / rank`` of the first right concept; 0 past rank 32.
         unseen: How many distinct texts are neither an alias nor a labelled example.
         unseen_acc_at_1: Their mean accuracy, each text counting once; ``None`` if there are none.
@@ -85,14 +85,14 @@ def summarize(ranks: Sequence[float], scores: Sequence[float], unseen: Sequence[
     for text, hit in zip(unseen, hits.tolist(), strict=True):
         if text:
             by_text.setdefault(text, []).append(hit)
-    shares = [sum(group) / len(group) for group in by_text.values()]
+    fractions = [sum(group) / len(group) for group in by_text.values()]
     gaps = np.bincount(np.minimum(confidence * 10, 9).astype(int), weights=confidence - hits)
     return Evaluation(
         rows=len(places),
         acc_at_1=float(hits.mean()),
         acc_at_5=float((places <= 5).mean()),
         mrr=float((1 / places).mean()),
-        unseen=len(shares),
-        unseen_acc_at_1=sum(shares) / len(shares) if shares else None,
+        unseen=len(fractions),
+        unseen_acc_at_1=sum(fractions) / len(fractions) if fractions else None,
         calibration_error=float(np.abs(gaps).sum() / len(places)),
     )

@@ -14,8 +14,8 @@ import safetensors.numpy
 from normkit._files import check_folder
 from normkit._storage import Format, digest, file_digest
 from normkit.errors import OptionError
-from normkit.terms.ranker import Mix
-from normkit.terms.search.dense import EmbeddingView, Space
+from normkit.terms.ranker import Ranker
+from normkit.terms.search.dense import EmbeddingView, WhiteningMap
 from normkit.terms.search.encoders import Encoder
 from normkit.terms.search.entries import Entries
 from normkit.terms.search.index import Index
@@ -38,7 +38,7 @@ class State(NamedTuple):
     """All that a linker has built and learned."""
 
     search: Index
-    mix: Mix
+    ranker: Ranker
     choices: tuple[str, ...]
     fingerprint: str
     composites: frozenset[str]  # keys of examples with several ids: seen, but not in the index
@@ -66,7 +66,7 @@ def save(state: State, folder: Path, *, overwrite: bool) -> None:
         "fingerprint": state.fingerprint,
         "encoder": index.dense and index.dense.encoder.name,
         "choices": state.choices,
-        "mix": dataclasses.asdict(state.mix),
+        "mix": dataclasses.asdict(state.ranker),
         "ids": entries.ids,
         "texts": entries.texts,
         "contexts": index.contexts and index.contexts.texts,
@@ -90,7 +90,7 @@ def load(folder: Path, encoder: Encoder | None, fingerprint: str | None = None) 
         raise OptionError("This index was built with an encoder object. Pass it as encoder=.")
     with _FORMAT.reporting_damage(folder):
         index = _index(manifest, arrays, encoder)
-        learned = Mix(**manifest["mix"]), tuple(manifest["choices"])
+        learned = Ranker(**manifest["mix"]), tuple(manifest["choices"])
         return State(index, *learned, manifest["fingerprint"], frozenset(manifest["composites"]))
 
 
@@ -100,7 +100,7 @@ def _index(manifest: dict[str, Any], arrays: dict[str, Any], encoder: Encoder | 
     )
     index = Index(entries, NgramView(entries.keys), hubness=arrays.get("hubness"))
     if "vectors" in arrays:
-        space = Space(arrays["mean"], arrays["projection"]) if "mean" in arrays else None
+        space = WhiteningMap(arrays["mean"], arrays["projection"]) if "mean" in arrays else None
         encoder = encoder or Encoder(manifest["encoder"])
         index.dense = EmbeddingView(encoder, arrays["vectors"], space, probe=entries.keys[0])
     if manifest["contexts"]:

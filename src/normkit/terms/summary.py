@@ -16,7 +16,7 @@ _SHOWN_ROWS = 10
 _cut = functools.partial(shortened, longest=60)
 
 
-class Doubt(NamedTuple):
+class LowScore(NamedTuple):
     """A text with a low score, and its first row in the output, where the header is row 1."""
 
     score: float
@@ -52,7 +52,7 @@ class Summary:
     unmatched: int = 0
     doubtful: int = 0
     lookups: int = 0
-    lowest: list[Doubt] = field(default_factory=list)
+    lowest: list[LowScore] = field(default_factory=list)
     evaluation: Evaluation | None = None
 
     def count(self, text: str, matches: Sequence[Match]) -> None:
@@ -66,7 +66,7 @@ class Summary:
         self.doubtful += best.score < DOUBTFUL_SCORE
         low = len(self.lowest) < _SHOWN_ROWS or best.score < self.lowest[-1].score
         if low and all(text != doubt.text for doubt in self.lowest):
-            doubt = Doubt(best.score, self.rows + 1, text, best.name or "")
+            doubt = LowScore(best.score, self.rows + 1, text, best.name or "")
             self.lowest = sorted([*self.lowest, doubt])[:_SHOWN_ROWS]
 
     def __str__(self) -> str:

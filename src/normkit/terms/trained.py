@@ -1,4 +1,4 @@
-"""Reading a base model without pickle or remote code, and writing a trained one in one step."""
+"""The folder of a trained encoder or reranker, and the device that it is loaded on."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 
 
 def check_output(output: Location, base: Location, *, overwrite: bool) -> None:
-    """Refuse a folder that must not be written."""
+    """Raise for a folder that must not be written."""
     folder = Path(output)
     if not isinstance(base, str | os.PathLike):
         raise OptionError(f"base must be a model's name or folder, not a {type(base).__name__}.")

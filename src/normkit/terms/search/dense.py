@@ -15,13 +15,13 @@ from normkit.terms.search.encoders import Encoder
 from normkit.terms.search.entries import Entries
 
 APPROXIMATE_FROM = 250_000  # texts
-_PROBED_CELLS = 32
+_NPROBE = 32
 _NEIGHBOURS = 256
 _ROWS = 1 << 14  # copied at one time
 _BANK = 1_500
 
 
-class Space(NamedTuple):
+class WhiteningMap(NamedTuple):
     """The map ``x -> unit((x - mean) projection)``."""
 
     mean: Floats
@@ -35,7 +35,7 @@ class Space(NamedTuple):
         return vectors
 
 
-def whiten_within(vectors: Floats, entries: Entries) -> Space:
+def whiten_within(vectors: Floats, entries: Entries) -> WhiteningMap:
     """Return the space in which the names of one concept differ equally in every direction.
 
     With ``W`` the covariance within concepts, scaled to a mean variance of 1, the map is
@@ -54,7 +54,7 @@ def whiten_within(vectors: Floats, entries: Entries) -> Space:
     projection = axes / np.sqrt(variances + 0.1)
     variances, axes = _spectrum(projection.T @ (rows.T @ rows) @ projection)
     projection = projection @ axes * (variances + 1e-3) ** 0.25
-    return Space(mean.astype(np.float32), projection.astype(np.float32))
+    return WhiteningMap(mean.astype(np.float32), projection.astype(np.float32))
 
 
 def _spectrum(scatter: Floats) -> tuple[Floats, Floats]:
@@ -68,7 +68,11 @@ class EmbeddingView:
     name = "dense"
 
     def __init__(
-        self, encoder: Encoder, vectors: Floats, space: Space | None, probe: str | None = None
+        self,
+        encoder: Encoder,
+        vectors: Floats,
+        space: WhiteningMap | None,
+        probe: str | None = None,
     ) -> None:
         """``probe`` is the first text. If given, the encoder must reproduce its vector."""
         self.encoder, self.vectors, self.space, self._probe = encoder, vectors, space, probe
@@ -78,7 +82,7 @@ class EmbeddingView:
         self.chance = min(float(total @ total) / (len(vectors) + 10) ** 2, 0.95)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_cells"}
+        return {name: value for name, value in vars(self).items() if name != "_ivf_index"}
 
     def embed(self, texts: Sequence[str]) -> Floats:
         if self._probe is not None:
@@ -91,17 +95,19 @@ class EmbeddingView:
         """Return the cosines, as ``(texts, queries)``. Of very many, all but the nearest are 0."""
         if len(self.vectors) < APPROXIMATE_FROM:
             return self.vectors @ queries.T
-        scores, texts = self._cells.search(queries, _NEIGHBOURS)
+        scores, texts = self._ivf_index.search(queries, _NEIGHBOURS)
         cosines = np.zeros((len(self.vectors), len(queries)), np.float32)
         found = texts >= 0
         cosines[texts[found], found.nonzero()[0]] = scores[found]
         return cosines
 
-    def pick(self, cosines: Floats, queries: Floats, texts: Integers, askers: Integers) -> Floats:
-        """Return the exact cosine of each of ``texts`` with the query that ``askers`` names."""
+    def pick(
+        self, cosines: Floats, queries: Floats, texts: Integers, query_rows: Integers
+    ) -> Floats:
+        """Return the exact cosine of each of ``texts`` with the query that ``query_rows`` names."""
         if len(self.vectors) < APPROXIMATE_FROM:
-            return cosines[texts, askers]
-        groups = np.split(texts, np.searchsorted(askers, range(1, len(queries))))
+            return cosines[texts, query_rows]
+        groups = np.split(texts, np.searchsorted(query_rows, range(1, len(queries))))
         return np.concatenate([self.vectors[g] @ q for g, q in zip(groups, queries, strict=True)])
 
     def lengths(self, groups: Sparse) -> Floats:
@@ -122,7 +128,7 @@ class EmbeddingView:
         return -csls.apply(np.zeros((1, len(centroids)), np.float32))[0]
 
     @functools.cached_property
-    def _cells(self) -> Any:
+    def _ivf_index(self) -> Any:
         """An inverted file of 8-bit vectors. It builds far faster than a graph."""
         purpose = f"An encoder on {APPROXIMATE_FROM:,} aliases or more"
         faiss = require("faiss", extra="terms", purpose=purpose)
@@ -132,7 +138,7 @@ class EmbeddingView:
         index.cp.min_points_per_centroid = 1  # or it warns on standard error
         index.train(self.vectors[sample(count, 40 * cells)])
         index.add(self.vectors)
-        index.nprobe = _PROBED_CELLS
+        index.nprobe = _NPROBE
         return index
 
     def _check_encoder(self, probe: str) -> None:

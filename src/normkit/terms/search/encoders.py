@@ -19,12 +19,12 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _CHUNK = 1024
 
 
-class Encodes(Protocol):
+class EncoderLike(Protocol):
     def encode(self, texts: list[str], /) -> Any:
         """Return one vector for each text."""
 
 
-EncoderSource: TypeAlias = str | os.PathLike[str] | Encodes
+EncoderSource: TypeAlias = str | os.PathLike[str] | EncoderLike
 
 
 class Encoder:
@@ -33,7 +33,7 @@ class Encoder:
     def __init__(self, source: EncoderSource) -> None:
         self.name: str | None = None
         self._model: Any = None
-        self._kept: tuple[dict[str, int], Floats] | None = None
+        self._cache: tuple[dict[str, int], Floats] | None = None
         if isinstance(source, str | os.PathLike):
             self.name = str(Path(source).resolve() if Path(source).is_dir() else source)
         elif callable(getattr(source, "encode", None)):
@@ -49,17 +49,17 @@ class Encoder:
 
     def __call__(self, texts: Sequence[str]) -> Floats:
         """Return a unit vector for each of one or more texts, encoding repeats once."""
-        rows, vectors = self._kept or self._table(texts, progress=False)
+        rows, vectors = self._cache or self._table(texts, progress=False)
         return vectors[[rows[text] for text in texts]]
 
     @contextlib.contextmanager
-    def keeping(self, texts: Iterable[str], *, progress: bool) -> Iterator[None]:
+    def caching(self, texts: Iterable[str], *, progress: bool) -> Iterator[None]:
         """Encode ``texts`` once, for all the calls within. Those may ask for no others."""
-        self._kept = self._table(texts, progress=progress)
+        self._cache = self._table(texts, progress=progress)
         try:
             yield
         finally:
-            self._kept = None
+            self._cache = None
 
     def identity(self, probe: str) -> object:
         """Return what changes when the model does, as far as can be told without loading it."""

@@ -12,7 +12,7 @@ from normkit.terms.search.arrays import Flags, Floats, Integers, Sparse, sparse
 from normkit.terms.search.dense import EmbeddingView, whiten_within
 from normkit.terms.search.encoders import Encoder
 from normkit.terms.search.entries import Entries
-from normkit.terms.search.lexical import MOST_SLIPS, NgramView, are_slips, coverage
+from normkit.terms.search.lexical import MAX_TYPOS, NgramView, are_typos, coverage
 from normkit.terms.search.mentions import expand_abbreviations
 
 View: TypeAlias = NgramView | EmbeddingView
@@ -22,9 +22,9 @@ DEPTH = 32  # candidates for each text
 _BY_SPELLING = 4  # of them, whatever the encoder says
 _BLOCK = 128  # queries compared at one time, if that makes no more than _COSINES
 _COSINES = 1 << 25
-_SHARPNESS = 10  # of the soft maximum over a concept's cosines
+_INVERSE_TEMPERATURE = 10  # of the soft maximum over a concept's cosines
 
-# What ranks the concepts before the mix does: best cosines, and the log of the label count.
+# What ranks the concepts before the ranker does: best cosines, and the log of the label count.
 _FIRST_PASS = {"lexical": 0.5, "dense": 1.0, "prior": 0.04}
 
 
@@ -164,7 +164,7 @@ class Index:
         ):
             features[name] = np.zeros(concepts.shape)
             features[name][rows[hits], places] = values
-        features["slip"] = self._slips(list(map(key_of, texts)), concepts) > features["exact"]
+        features["slip"] = self._typos(list(map(key_of, texts)), concepts) > features["exact"]
         if self.hubness is not None:
             features["hubness"] = self.hubness[concepts]
         for view, table, queries in zip(self.views, cosines, embedded, strict=True):
@@ -186,19 +186,19 @@ class Index:
         rough[exact, rows] += 100
         return np.sort(_highest(rough, depth), axis=1)
 
-    def _slips(self, keys: list[str], concepts: Integers) -> Flags:
-        """Tell whether each text is a slip or two away from an entry of each candidate."""
+    def _typos(self, keys: list[str], concepts: Integers) -> Flags:
+        """Tell whether each text is a typo or two away from an entry of each candidate."""
         entries = self.entries
         members, firsts = entries.members(concepts.ravel())
-        askers = np.repeat(np.arange(len(keys)), entries.sizes[concepts].sum(axis=1))
-        gaps = entries.lengths[members] - np.array(list(map(len, keys)))[askers]
-        slips = abs(gaps) <= MOST_SLIPS
-        pairs = np.flatnonzero(slips)
-        slips[pairs] = are_slips(
-            [keys[row] for row in askers[pairs].tolist()],
+        query_rows = np.repeat(np.arange(len(keys)), entries.sizes[concepts].sum(axis=1))
+        gaps = entries.lengths[members] - np.array(list(map(len, keys)))[query_rows]
+        typos = abs(gaps) <= MAX_TYPOS
+        pairs = np.flatnonzero(typos)
+        typos[pairs] = are_typos(
+            [keys[row] for row in query_rows[pairs].tolist()],
             [entries.keys[entry] for entry in members[pairs].tolist()],
         )
-        return np.logical_or.reduceat(slips, firsts).reshape(concepts.shape)
+        return np.logical_or.reduceat(typos, firsts).reshape(concepts.shape)
 
     def _pool(
         self, view: View, table: Floats, queries: Any, concepts: Integers
@@ -206,17 +206,17 @@ class Index:
         """Sum up the cosines with each candidate's entries."""
         members, firsts = self.entries.members(concepts.ravel())
         sizes = self.entries.sizes[concepts]
-        askers = np.repeat(np.arange(len(concepts)), sizes.sum(axis=1))
-        cosines = view.pick(table, queries, members, askers)
+        query_rows = np.repeat(np.arange(len(concepts)), sizes.sum(axis=1))
+        cosines = view.pick(table, queries, members, query_rows)
 
         def each(operation: np.ufunc, values: Floats) -> Floats:
             return operation.reduceat(values, firsts).reshape(concepts.shape)
 
         total = each(np.add, cosines)
-        nearness = np.exp(_SHARPNESS * (cosines - 1))
+        nearness = np.exp(_INVERSE_TEMPERATURE * (cosines - 1))
         pooled = {
             "best": each(np.maximum, cosines),
-            "soft best": 1 + np.log(each(np.add, nearness)) / _SHARPNESS,
+            "soft best": 1 + np.log(each(np.add, nearness)) / _INVERSE_TEMPERATURE,
             "mean": total / sizes,
             "centroid": total / self._lengths[view.name][concepts],
             "preferred": cosines[firsts].reshape(concepts.shape),
@@ -224,7 +224,9 @@ class Index:
         pooled = {name: (x - view.chance) / (1 - view.chance) for name, x in pooled.items()}
         if self._prior.any():
             votes = each(np.add, nearness * self.entries.counts[members])
-            nearest = np.exp(_SHARPNESS * (each(np.maximum, cosines).max(axis=1)[:, None] - 1))
+            nearest = np.exp(
+                _INVERSE_TEMPERATURE * (each(np.maximum, cosines).max(axis=1)[:, None] - 1)
+            )
             pooled["votes"] = np.log1p(votes / nearest)
         return pooled
 
@@ -270,6 +272,6 @@ class Index:
         """The matrix that averages over each concept's contexts."""
         assert self.contexts is not None
         concepts, contexts = self.contexts.pairs.T
-        shares = (1 / np.bincount(concepts)[concepts]).astype(np.float32)
+        fractions = (1 / np.bincount(concepts)[concepts]).astype(np.float32)
         shape = len(self.entries.ids), len(self.contexts.texts)
-        return sparse.csr_array((shares, (concepts, contexts)), shape=shape)
+        return sparse.csr_array((fractions, (concepts, contexts)), shape=shape)

@@ -23,9 +23,9 @@ _ROWS = 1 << 15  # of the full product, formed at one time
 OSA = require("rapidfuzz.distance", extra="terms", purpose="Linking").OSA
 cpdist = require("rapidfuzz.process", extra="terms", purpose="Linking").cpdist
 
-MOST_SLIPS = 2
+MAX_TYPOS = 2
 
-_SHORTEST = 4, 16  # the lengths from which a name may have one slip, and two
+_SHORTEST = 4, 16  # the lengths from which a name may have one typo, and two
 # "type 1" is no misspelling of "type 2", nor "factor vii" of "factor viii", nor "b" of "c".
 _MARKS = re.compile(r"\d+|\b(?:[ivx]+|[a-z])\b")
 
@@ -140,9 +140,11 @@ class NgramView:
         weights[columns, _rows_of(queries)] = queries.data
         return self._words @ (self._grams[:, used] @ weights)
 
-    def pick(self, cosines: Floats, queries: Sparse, texts: Integers, askers: Integers) -> Floats:
-        """Return the cosine of each of ``texts`` with the query that ``askers`` names."""
-        return cosines.ravel().take(texts * cosines.shape[1] + askers)
+    def pick(
+        self, cosines: Floats, queries: Sparse, texts: Integers, query_rows: Integers
+    ) -> Floats:
+        """Return the cosine of each of ``texts`` with the query that ``query_rows`` names."""
+        return cosines.ravel().take(texts * cosines.shape[1] + query_rows)
 
     def lengths(self, groups: Sparse) -> Floats:
         """Return the length of each sum of texts."""
@@ -155,7 +157,7 @@ class NgramView:
 
 
 def coverage(queries: Sparse, unions: Sparse, chosen: Integers) -> Floats:
-    """Return the share of each query's n-grams, by squared weight, in its ``chosen`` unions."""
+    """Return the fraction of each query's n-grams, by squared weight, in its ``chosen`` unions."""
     used, columns = np.unique(queries.indices, return_inverse=True)
     distinct, places = np.unique(chosen, return_inverse=True)
     # A small dense table: the n-grams that no query has all go to one spare column.
@@ -166,18 +168,18 @@ def coverage(queries: Sparse, unions: Sparse, chosen: Integers) -> Floats:
     arrays = rows.data, renumbered.take(rows.indices), rows.indptr
     held = sparse.csr_array(arrays, shape=(len(distinct), width)).toarray().ravel()
     cells = (places.reshape(chosen.shape) * width)[_rows_of(queries)] + columns[:, None]
-    shares = queries.data**2, np.arange(queries.nnz), queries.indptr
-    return sparse.csr_array(shares, shape=(queries.shape[0], queries.nnz)) @ held.take(cells)
+    fractions = queries.data**2, np.arange(queries.nnz), queries.indptr
+    return sparse.csr_array(fractions, shape=(queries.shape[0], queries.nnz)) @ held.take(cells)
 
 
-def are_slips(texts: Sequence[str], names: Sequence[str]) -> Flags:
+def are_typos(texts: Sequence[str], names: Sequence[str]) -> Flags:
     """Tell whether each text is its name, but for a character added, lost, changed or swapped.
 
-    >>> are_slips(["nrse", "nurse 2", "rn"], ["nurse", "nurse 1", "rp"]).tolist()
+    >>> are_typos(["nrse", "nurse 2", "rn"], ["nurse", "nurse 1", "rp"]).tolist()
     [True, False, False]
     """
-    distances = cpdist(texts, names, scorer=OSA.distance, score_cutoff=MOST_SLIPS)
-    slips = distances <= np.searchsorted(_SHORTEST, list(map(len, names)), side="right")
-    for pair in np.flatnonzero(slips).tolist():
-        slips[pair] = _MARKS.findall(texts[pair]) == _MARKS.findall(names[pair])
-    return slips
+    distances = cpdist(texts, names, scorer=OSA.distance, score_cutoff=MAX_TYPOS)
+    typos = distances <= np.searchsorted(_SHORTEST, list(map(len, names)), side="right")
+    for pair in np.flatnonzero(typos).tolist():
+        typos[pair] = _MARKS.findall(texts[pair]) == _MARKS.findall(names[pair])
+    return typos

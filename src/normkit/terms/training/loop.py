@@ -17,7 +17,7 @@ from normkit.report.terminal import Progress
 
 Row = TypeVar("Row")
 
-_WARM_UP = 0.1  # of all steps
+_WARMUP = 0.1  # of all steps
 _WEIGHT_DECAY = 0.01
 
 
@@ -38,7 +38,9 @@ class Schedule:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed new weights, shuffling and dropout, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+    device_type = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+    # Without a device type, torch 2.9 assumes CUDA.
+    with torch.random.fork_rng(range(torch.accelerator.device_count()), device_type=device_type):
         torch.manual_seed(seed)
         yield
 
@@ -56,11 +58,11 @@ def optimize(
     A batch comes from one of the ``sources``, so that its rows are alike in kind and length.
     """
     steps = schedule.epochs * sum(math.ceil(len(rows) / schedule.batch_size) for rows in sources)
-    rising = math.ceil(_WARM_UP * steps)
+    warmup = math.ceil(_WARMUP * steps)
     groups = param_groups(model, _WEIGHT_DECAY)
     optimizer = torch.optim.AdamW(groups, schedule.lr, fused=True)
-    rates = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / rising, (steps - step) / (steps - rising + 1))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
     )
     model.train()
     means = []
@@ -72,15 +74,15 @@ def optimize(
                 loss.backward()
                 if not (loss + nn.utils.clip_grad_norm_(model.parameters(), 1.0)).isfinite():
                     raise OptionError(
-                        f"Training diverged at step {rates.last_epoch + 1}, and nothing was saved. "
-                        f"Lower lr from {schedule.lr:g}."
+                        f"Training diverged at step {scheduler.last_epoch + 1}, and nothing was "
+                        f"saved. Lower lr from {schedule.lr:g}."
                     )
                 optimizer.step()
                 optimizer.zero_grad()
-                rates.step()
+                scheduler.step()
                 losses.append(loss.item())
                 recent = statistics.fmean(losses[-20:])
-                bar.update(rates.last_epoch, f"Epoch {epoch}, loss {recent:.3f}")
+                bar.update(scheduler.last_epoch, f"Epoch {epoch}, loss {recent:.3f}")
             means.append(statistics.fmean(losses))
     model.eval()
     return means

@@ -10,7 +10,7 @@ from torch import Tensor
 from normkit._options import check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress, say
-from normkit.terms.cross_encoder import Reranker, readings
+from normkit.terms.cross_encoder import Reranker, input_pairs
 from normkit.terms.inputs import Example, Source, as_examples
 from normkit.terms.linker import Linker
 from normkit.terms.trained import TRAINED, Location, check_output
@@ -19,7 +19,7 @@ from normkit.terms.training.loop import Schedule, optimize, seeded
 _CHUNK = 1024
 
 
-class Question(NamedTuple):
+class RankingExample(NamedTuple):
     """One text's options, of which the last is NIL."""
 
     pairs: list[tuple[str, str]]
@@ -71,9 +71,11 @@ def train_reranker(
     schedule = Schedule(epochs, batch_size, lr, seed)
     k, regularization = check_int("k", k), check_float("regularization", regularization, at_least=0)
     check_output(output, base, overwrite=overwrite)
-    if not hasattr(linker, "candidates"):
+    if not isinstance(linker, Linker):
         raise OptionError(f"linker must be a Linker, but got a {type(linker).__name__}.")
-    questions = _questions(linker, as_examples(examples, linker._entries.numbers), k, progress)
+    questions = _ranking_examples(
+        linker, as_examples(examples, linker._entries.numbers), k, progress
+    )
     with seeded(schedule.seed):
         reranker = Reranker(base, max_tokens, device)
         manifest = {
@@ -85,7 +87,7 @@ def train_reranker(
             "max_tokens": reranker.max_tokens,
         }
 
-        def loss_of(batch: list[Question]) -> Tensor:
+        def loss_of(batch: list[RankingExample]) -> Tensor:
             logits = reranker._logits([pair for question in batch for pair in question.pairs])
             rows = zip(
                 logits.split([len(question.pairs) for question in batch]), batch, strict=True
@@ -100,13 +102,15 @@ def train_reranker(
     return losses
 
 
-def ranking_loss(logits: Tensor, question: Question, regularization: float) -> Tensor:
+def ranking_loss(logits: Tensor, question: RankingExample, regularization: float) -> Tensor:
     cross_entropy = logits.logsumexp(0) - logits[question.right].logsumexp(0)
     distance = torch.linalg.vector_norm(logits - logits.new_tensor(question.first_stage))
     return cross_entropy + regularization * distance
 
 
-def _questions(linker: Linker, examples: list[Example], k: int, progress: bool) -> list[Question]:
+def _ranking_examples(
+    linker: Linker, examples: list[Example], k: int, progress: bool
+) -> list[RankingExample]:
     examples = [example for example in examples if example.text]
     questions = []
     with Progress(len(examples), visible=progress) as bar:
@@ -117,9 +121,9 @@ def _questions(linker: Linker, examples: list[Example], k: int, progress: bool) 
             for text, ids, context, matches in zip(texts, labels, contexts, lists, strict=True):
                 scores = [match.score for match in matches]
                 right = [match.id in ids for match in matches]
-                pairs = readings(text, context, [linker.aliases(str(m.id)) for m in matches])
+                pairs = input_pairs(text, context, [linker.aliases(str(m.id)) for m in matches])
                 nil = max(1 - sum(scores), 0)
-                questions.append(Question(pairs, [*scores, nil], [*right, not any(right)]))
+                questions.append(RankingExample(pairs, [*scores, nil], [*right, not any(right)]))
     missed = sum(question.right[-1] for question in questions)
     if missed == len(questions):
         raise InputError(
