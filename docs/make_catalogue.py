@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from normkit.catalog import TRAITS, Method, methods
+from normkit.catalog import CALLED_DIRECTLY, TRAITS, Method, methods
 
 PAGE = Path(__file__).with_name("catalogue.md")
 
@@ -12,13 +12,13 @@ INTRODUCTION = """\
 `python docs/make_catalogue.py` writes this page from the records that `normkit.methods()` returns.
 `normkit list` prints those of your installation.
 
-A name is what `normkit.create`, `swap` and `compare` take. The method's docstring has its formula,
-its options and where it departs from its paper. Numbers from outside code are in `tests/vectors`,
-each file with its source. A check against a formula alone catches slips, but not a misread paper.
+A name is what `normkit.create`, `swap` and `compare` take. Case, `_` and `-` do not matter, so
+`layer_norm` and `LayerNorm` both mean `layernorm`. Where a table gives a call, use that instead.
+The steps that normalize [text](text.md) have no records, and are listed in their guide.
 
-[Weight parametrizations](weights.md), [adaptations](adaptation.md), [losses](scores.md) and the
-normalizers of [embeddings](retrieval.md) and [text](text.md) have no records, and are listed in
-their guides.
+A method's docstring has its formula, its options and where it departs from its paper. Numbers from
+outside code are in `tests/vectors`, each file with its source. A check against a formula alone
+catches slips, but not a misread paper.
 """
 
 # A family's heading and guides. One that is not here comes last, under its own name.
@@ -31,6 +31,11 @@ FAMILIES = {
     "placement": ("Placements", "[placements](placements.md)"),
     "attention": ("Attentions", "[attention](attention.md)"),
     "optimizer": ("Optimizers", "[optimizers](optimizers.md)"),
+    "weights": ("Weights and initializations", "[weights](weights.md)"),
+    "adapt": ("Adaptations", "[adaptation](adaptation.md)"),
+    "quantization": ("Quantization", "[quantization](quantization.md), [repairs](adaptation.md)"),
+    "retrieval": ("Embeddings and search scores", "[retrieval](retrieval.md)"),
+    "scores": ("Losses, rewards and scores", "[scores](scores.md)"),
 }
 
 
@@ -38,8 +43,9 @@ def row(method: Method) -> str:
     paper = method.paper
     if paper.startswith("arXiv:"):
         paper = f"[{paper}](https://arxiv.org/abs/{paper.removeprefix('arXiv:')})"
-    traits = ", ".join(sorted(method.traits))
-    cells = [f"`{method.name}`", method.summary, paper, method.checked_against, traits]
+    is_called = method.family in CALLED_DIRECTLY
+    last = f"`{method.call}`" if is_called else ", ".join(sorted(method.traits))
+    cells = [f"`{method.name}`", method.summary, paper, method.checked_against, last]
     return f"| {' | '.join(cell.replace('``', '`').replace('|', '&#124;') for cell in cells)} |"
 
 
@@ -48,7 +54,8 @@ def page() -> str:
     for family in dict.fromkeys([*FAMILIES, *(method.family for method in methods())]):
         heading, guides = FAMILIES.get(family, (family, "its docstrings"))
         lines += [f"## {heading}\n", f"The family `{family}`. See {guides}.\n"]
-        lines += ["| Name | What it does | Paper | Checked against | [Traits](#traits) |"]
+        last = "Call" if family in CALLED_DIRECTLY else "[Traits](#traits)"
+        lines += [f"| Name | What it does | Paper | Checked against | {last} |"]
         lines += ["|---|---|---|---|---|", *map(row, methods(family)), ""]
     lines += ["## Traits\n", "| Trait | Meaning |", "|---|---|"]
     lines += [f"| {trait} | {meaning} |" for trait, meaning in TRAITS.items()]

@@ -1,5 +1,6 @@
 """The front door: names, records, registration and what an import costs."""
 
+import re
 import sys
 import types
 
@@ -9,7 +10,8 @@ from support import run_python
 
 import normkit
 from normkit import NormkitError
-from normkit.catalog import export_methods, lookup
+from normkit.catalog import CALLED_DIRECTLY, export_methods, lookup
+from normkit.lab.bench.cases import CASES, case_named
 
 pytestmark = pytest.mark.usefixtures("own_catalogue")
 
@@ -33,6 +35,11 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_numba():
         (lambda: normkit.create("LayerNorm1", 8), "Did you mean 'layernorm'"),
         (lambda: normkit.create("dyt", 8, alpha=1), "Did you mean 'alpha_init'"),
         (lambda: normkit.create("adamp", 8), "is an optimizer"),
+        (lambda: normkit.create("weight_norm", 64), r"Call normkit\.weights\.weight_norm\(m"),
+        (lambda: normkit.create("AdaBN", 64), r"Call normkit\.adapt\.adabn\(model, data\)"),
+        (lambda: normkit.create("whitening", 64), r"Call normkit\.retrieval\.Whitening\(\)"),
+        (lambda: normkit.create(None, 8), "Unknown method None"),
+        (lambda: normkit.nn.placement("rmsnorm", 8), "of the family token. Choose from: bhyt_b"),
         (lambda: normkit.methods("tokens"), "Did you mean 'token'"),
         (lambda: normkit.create("rmsnorm", 8, cast="before"), "Did you mean 'before_gain'"),
         (lambda: normkit.create("rmsnorm", 8, eps=-1), "eps must be 0 or more"),
@@ -53,6 +60,53 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_numba():
 def test_mistakes_name_their_fix(call, message):
     with pytest.raises(NormkitError, match=message):
         call()
+
+
+def test_every_name_is_found_in_any_spelling():
+    for method in normkit.methods():
+        bare = method.name.replace("_", "")
+        for spelling in (method.name.upper(), bare.title(), "-".join(bare), "_".join(bare)):
+            assert lookup(spelling) is lookup(spelling, method.family) is method
+
+
+def test_whatever_takes_a_name_takes_its_other_spellings():
+    assert type(normkit.create("Layer_Norm", 8)) is normkit.nn.LayerNorm
+    assert normkit.attention.MultiHeadAttention(8, 2, "NaLa").attention == "nala"
+    placement = normkit.nn.placement("Deep-Norm", 8, blocks=2, norm="RMSNorm")
+    assert type(placement.new_norm("mlp")) is normkit.nn.RMSNorm
+    assert case_named("Add+RMS_Norm") is CASES["add+rmsnorm"]
+    settings = normkit.lab.Settings.from_mapping({"norms": "RMS_Norm,DyT", "optimizers": "AdamW"})
+    assert (settings.norms, settings.optimizers) == (("rmsnorm", "dyt"), ("adamw",))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda name: normkit.swap(torch.nn.Sequential(), name),
+        lambda name: normkit.nn.placement("pre", 8, norm=name),
+        lambda name: normkit.bench(name),
+    ],
+)
+@pytest.mark.parametrize("typo", ["softmx", "adamww", "adabnn"])
+def test_where_a_norm_is_wanted_only_norms_are_offered(call, typo):
+    with pytest.raises(NormkitError, match="rmsnorm") as caught:
+        call(typo)
+    offered = set(re.findall(r"\w+", str(caught.value)))
+    assert offered.isdisjoint(method.name for method in normkit.methods() if not method.is_norm)
+
+
+@pytest.mark.parametrize("family", CALLED_DIRECTLY)
+def test_a_method_that_is_called_directly_is_exported_where_its_record_says(family):
+    for method in normkit.methods(family):
+        assert method.call.startswith(f"normkit.{family}.{method.build.__name__}(")
+        assert getattr(getattr(normkit, family), method.build.__name__) is method.build
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "whitening"])
+def test_a_users_name_wins_over_another_spelling_and_over_a_method_that_is_only_listed(name):
+    normkit.register(name, torch.nn.LayerNorm)
+    assert type(normkit.create(name, 4)) is torch.nn.LayerNorm
+    assert type(normkit.create("rmsnorm", 4)) is normkit.nn.RMSNorm
 
 
 def test_a_users_method_is_listed_built_and_replaceable():

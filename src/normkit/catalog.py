@@ -38,10 +38,20 @@ TRAITS = {
     "spherical": "A placement whose model is built of nGPT's parts.",
 }
 
-_NO_NORMS = ("attention", "block", "conditional", "head", "optimizer", "placement")
+# These families hold no layers to build by name. Each is called after the package that exports it.
+CALLED_DIRECTLY = ("adapt", "quantization", "retrieval", "scores", "weights")
+_NO_NORMS = (
+    "attention",
+    "block",
+    "conditional",
+    "head",
+    "optimizer",
+    "placement",
+    *CALLED_DIRECTLY,
+)
 
 # Importing one of these registers the methods in it.
-_BUILT_IN_PACKAGES = ("normkit.nn", "normkit.attention", "normkit.optim")
+_BUILT_IN_PACKAGES = [f"normkit.{name}" for name in ("nn", "attention", "optim", *CALLED_DIRECTLY)]
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
@@ -77,7 +87,7 @@ class Method:
     paper: str
     checked_against: str
     traits: frozenset[str]
-    build: Callable[..., Module] = field(repr=False)
+    build: Callable[..., Any] = field(repr=False)
     recipe: Callable[[int], Recipe] = field(repr=False)
     learning_rates: tuple[float, ...] = field(default=(), repr=False)
 
@@ -85,6 +95,14 @@ class Method:
     def is_norm(self) -> bool:
         """Whether rewrites may change its layers, and ``swap`` put one in a norm's place."""
         return self.family not in _NO_NORMS
+
+    @property
+    def call(self) -> str:
+        """How its class or function is called, as in ``normkit.adapt.adabn(model, data)``."""
+        parameters = inspect.signature(self.build).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+        words = [f"{p.name}=..." if p.kind is p.KEYWORD_ONLY else p.name for p in required]
+        return f"{self.build.__module__}.{self.build.__name__}({', '.join(words)})"
 
     @property
     def further_arguments(self) -> list[str]:
@@ -105,7 +123,7 @@ def register(name: str, build: Builder, **fields: Any) -> Builder: ...
 def register(name: str, build: None = None, **fields: Any) -> Callable[[Builder], Builder]: ...
 def register(  # type: ignore[misc]
     name: str,
-    build: Callable[..., Module] | None = None,
+    build: Callable[..., Any] | None = None,
     *,
     family: str = "token",
     summary: str | None = None,
@@ -127,7 +145,8 @@ def register(  # type: ignore[misc]
             ``"head"`` makes or prepares logits. For the family ``"attention"`` see
             :func:`normkit.attention.register`. A ``"placement"`` is a subclass of
             :class:`normkit.nn.Placement`. An ``"optimizer"`` is called as
-            ``build(parameter_groups, **options)``.
+            ``build(parameter_groups, **options)``. Methods of the families ``"weights"``,
+            ``"adapt"``, ``"quantization"``, ``"retrieval"`` and ``"scores"`` are only listed.
         summary: One line. By default the first line of the docstring.
         paper: Where the method comes from: ``"arXiv:1910.07467"``, or else a title.
         checked_against: What its tests compare it with, such as ``"the authors' code"``.
@@ -146,7 +165,10 @@ def register(  # type: ignore[misc]
         raise unknown("trait", strangers[0], TRAITS)
 
     def add(builder: Builder) -> Builder:
-        if name in (_records if _is_importing() else _catalogue()) and not replace:
+        taken = (_records if _is_importing() else _catalogue()).get(name)
+        # Nothing is built from a name that is only listed, so a user's layer may have it.
+        yields = taken and taken.family in CALLED_DIRECTLY and family not in CALLED_DIRECTLY
+        if taken and not (replace or yields):
             raise OptionError(
                 f"A method named {name!r} exists already. Pick another name, or pass replace=True."
             )
@@ -212,6 +234,11 @@ def create(name: str, dim: Any, **options: Any) -> Module:
         [0.25]
     """
     method = lookup(name)
+    if method.family in CALLED_DIRECTLY:
+        raise OptionError(
+            f"{method.name} is of the family {method.family}, which create does not build. "
+            f"Call {method.call}."
+        )
     if method.family == "optimizer" and isinstance(dim, int):
         raise OptionError(
             f"{method.name} is an optimizer, not a layer. In place of {dim}, give it "
@@ -229,7 +256,7 @@ def export_methods(package: str) -> list[str]:
     # A placement is reached by its name alone, and an attention's record wraps its function.
     builders = (method.build for method in _records.values() if method.family != "placement")
     found = (getattr(build, "function", build) for build in builders)
-    own = {build.__name__: build for build in found if build.__module__.startswith(f"{package}.")}
+    own = {b.__name__: b for b in found if f"{b.__module__}.".startswith(f"{package}.")}
     namespace.update(own)
     return sorted(own)
 

@@ -11,12 +11,19 @@ from normkit._model.select import Globs, Where, matching, obstruction, select, s
 from normkit._model.undo import Journal
 from normkit.adapt.choosing import sift
 from normkit.adapt.undoing import keep_values
+from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.rewrite.changes import Changes, transaction
 
 _SWITCHED_OFF = 0.01
 
 
+@register(
+    "train_only_norms",
+    family="adapt",
+    paper="Training BatchNorm and Only BatchNorm",
+    checked_against="the abstract only",
+)
 def train_only_norms(
     model: nn.Module, example: Any = None, *, also: Globs = (), where: Where = None
 ) -> Changes:

@@ -13,6 +13,7 @@ from normkit._model.select import Where
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool, check_float
 from normkit.adapt.layers import Correctable, linear_layers
+from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.functional.statistics import upcast
 from normkit.rewrite.absorption import Absorption
@@ -22,6 +23,13 @@ from normkit.rewrite.swap import SAVE_NOTE
 _MODES = ("repair", "rescale", "reshift")
 
 
+@register(
+    "renormalize",
+    family="adapt",
+    summary="REPAIR: restore each channel's mean and deviation after merging or pruning.",
+    paper="arXiv:2211.08403",
+    checked_against="the measured statistics of the result",
+)
 def renormalize(
     model: nn.Module,
     parents: nn.Module | Iterable[nn.Module],

@@ -17,6 +17,7 @@ from normkit._options import check_float, check_int
 from normkit.adapt import calibration
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.undoing import Adaptation
+from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.nn.blend import Blend
 from normkit.nn.frozen import FrozenNorm
@@ -58,6 +59,12 @@ class Replacement(Adaptation):
             edits.put_in_place(self.changes._journal, self._model, blend, blend.new)
 
 
+@register(
+    "replace_gradually",
+    family="adapt",
+    paper="arXiv:2507.02559",
+    checked_against="the paper's order and auxiliary loss",
+)
 def replace_gradually(
     model: nn.Module,
     to: str,

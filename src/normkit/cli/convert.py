@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from normkit._variant import Variant
 from normkit.cli.options import Model, Quiet, TrustRemoteCode
 from normkit.errors import FileError, OptionError
 
@@ -45,18 +44,17 @@ def convert(
     if Path(model).resolve() == output.resolve():
         raise FileError(f"{output} is the input. Choose another folder for the result.")
 
-    from normkit import _hf, catalog, rewrite
+    from normkit import _hf, rewrite
     from normkit._model.inputs import Example
     from normkit.report import terminal
-    from normkit.rewrite import serialization
+    from normkit.rewrite import serialization, targets
     from normkit.rewrite.changes import Baseline
 
     steps: dict[str, Any] = {"to_rmsnorm": rewrite.to_rmsnorm} if to_rmsnorm else {}
     if swap:
-        variant = Variant.parse(swap)
-        catalog.check_options(catalog.lookup(variant.method), variant.options)
+        targets.resolve(swap, {})  # a mistake shows before the model loads
         steps["swap"] = lambda network, example, where: rewrite.swap(
-            network, variant.method, example, where=where, **variant.options
+            network, swap, example, where=where
         )
     steps |= {"fold": rewrite.fold} if fold else {}
     steps |= {"accelerate": rewrite.accelerate} if accelerate else {}

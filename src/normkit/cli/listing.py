@@ -10,7 +10,7 @@ from normkit import catalog
 
 def list_methods(
     family: Annotated[
-        str | None, typer.Option(help="Show only this family, such as token or placement.")
+        str | None, typer.Option(help="Show only this family, such as token or weights.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole records as JSON.")] = False,
 ) -> None:
@@ -27,8 +27,9 @@ def list_methods(
         ]
         typer.echo(json.dumps(records, indent=1))
         return
-    rows = [
-        [m.name, m.family, "yes" if "fused" in m.traits else "", m.summary.replace("``", "")]
-        for m in sorted(methods, key=lambda m: (m.family != "token", m.family))
-    ]
+    rows = []
+    called = catalog.CALLED_DIRECTLY
+    for m in sorted(methods, key=lambda m: (m.family != "token", m.family in called, m.family)):
+        summary = m.summary.replace("``", "") + (f" Call {m.call}." if m.family in called else "")
+        rows.append([m.name, m.family, "yes" if "fused" in m.traits else "", summary])
     terminal.show(Table(["Name", "Family", "Fused", "What it does"], rows))

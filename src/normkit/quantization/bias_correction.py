@@ -17,6 +17,7 @@ from normkit._options import check_bool
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.layers import WANTED, Correctable, linear_layers
 from normkit.adapt.repair import Repair, measure_outputs
+from normkit.catalog import register
 from normkit.quantization.expectation import Expectations
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.rewrite import edits
@@ -27,6 +28,12 @@ from normkit.rewrite.swap import SAVE_NOTE
 _Corrector = Callable[[Mapping[str, nn.Module]], dict[str, Tensor]]
 
 
+@register(
+    "correct_bias",
+    family="quantization",
+    paper="arXiv:1906.04721",
+    checked_against="the closed form for ReLU",
+)
 def correct_bias(
     model: nn.Module,
     quantize: Quantizer,

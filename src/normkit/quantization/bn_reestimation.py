@@ -15,6 +15,7 @@ from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, recalibrate, without_statistics
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError, RewriteError
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.report.terminal import Progress
@@ -22,6 +23,14 @@ from normkit.rewrite import edits
 from normkit.rewrite.changes import Changes, transaction
 
 
+@register(
+    "reestimate",
+    family="quantization",
+    paper=(
+        "Data-Free Quantization with Accurate Activation Clipping and Adaptive Batch Normalization"
+    ),
+    checked_against="the abstract only",
+)
 def reestimate(
     model: nn.Module,
     quantize: Quantizer,

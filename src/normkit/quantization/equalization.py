@@ -17,6 +17,7 @@ from normkit._options import check_bool
 from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.forward_override import batch_norm_of
 from normkit.adapt.layers import Correctable, linear_layers
+from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.quantization.expectation import Gaussian, note_output, noted_output
 from normkit.rewrite.absorption import Absorption, Layer, require_all_paths_seen, writers
@@ -27,6 +28,9 @@ _RECTIFIERS = ("relu", "leaky_relu", "_prelu_kernel")
 _MOST_SWEEPS, _SETTLED = 1000, 1e-4
 
 
+@register(
+    "equalize", family="quantization", paper="arXiv:1906.04721", checked_against="the formula"
+)
 def equalize(
     model: nn.Module, example: Any, *, absorb_biases: bool = False, where: Where = None
 ) -> Changes:

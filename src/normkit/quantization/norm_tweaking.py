@@ -15,6 +15,7 @@ from normkit._options import check_float, check_int
 from normkit.adapt.blocks import Feed, in_call_order, repeated_blocks
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.freeze import norm_parameters, untrainable
+from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
@@ -22,6 +23,12 @@ from normkit.report.terminal import Progress
 from normkit.rewrite.changes import Changes, transaction
 
 
+@register(
+    "tweak_norms",
+    family="quantization",
+    paper="arXiv:2309.02784",
+    checked_against="a plain loop over a small model",
+)
 def tweak_norms(
     model: nn.Module,
     quantize: Quantizer,

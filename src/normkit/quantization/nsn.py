@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from normkit._model.masks import as_mask, exact_rows
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -101,6 +102,15 @@ class NSNCodes:
         return _tokens(x, self.indices.size(-2)).to(self.dtype)
 
 
+@register(
+    "nsn_quantize",
+    family="quantization",
+    summary=(
+        "NSNQuant: normalize, shift and normalize keys or values, and round them to a codebook."
+    ),
+    paper="arXiv:2505.18231",
+    checked_against="the abstract and a third party's description",
+)
 @torch.no_grad()
 def nsn_quantize(
     x: Tensor,

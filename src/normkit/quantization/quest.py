@@ -5,6 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -25,6 +26,12 @@ _GRID_ENDS = {
 _OPERANDS = ("both", "input", "weight")
 
 
+@register(
+    "quest_quantize",
+    family="quantization",
+    paper="arXiv:2502.05003",
+    checked_against="the formulas of the authors' code, in float64",
+)
 def quest_quantize(
     x: Tensor,
     bits: int = 4,

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.retrieval.arrays import Array, Values, like
 from normkit.retrieval.metrics import evaluate
@@ -96,6 +97,12 @@ class _Fusion(Normalizer):
         raise NotImplementedError
 
 
+@register(
+    "convex_fusion",
+    family="retrieval",
+    paper="An Analysis of Fusion Functions for Hybrid Retrieval",
+    checked_against="ranx",
+)
 @dataclasses.dataclass(eq=False)
 class ConvexFusion(_Fusion):
     """Add the systems' normalized scores: ``s = sum_i w_i phi(s_i)``, with weights that sum to 1.
@@ -140,6 +147,12 @@ class ConvexFusion(_Fusion):
         return np.where(scaled > -np.inf, scaled, unlisted)
 
 
+@register(
+    "reciprocal_rank_fusion",
+    family="retrieval",
+    paper="Cormack et al. (2009)",
+    checked_against="ranx",
+)
 @dataclasses.dataclass(eq=False)
 class ReciprocalRankFusion(_Fusion):
     """Add reciprocal ranks: ``s = sum_i w_i / (k + rank_i)``, with ranks from 1.

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.retrieval.arrays import Array, Values, floats, like
 from normkit.retrieval.neighbours import best, check_metric, read_lists, similarities, unpacked
@@ -33,6 +34,12 @@ class _Correction(Normalizer):
         raise NotImplementedError
 
 
+@register(
+    "qbnorm",
+    family="retrieval",
+    paper="Cross Modal Retrieval with Querybank Normalisation",
+    checked_against="the formulas of the authors' code, in float64",
+)
 @dataclasses.dataclass(eq=False)
 class QBNorm(_Correction):
     """Querybank normalization: ``s' = beta s(q, g) - log sum_b exp(beta s(b, g))``.
@@ -89,6 +96,7 @@ class QBNorm(_Correction):
         return np.where(self._state["active"][_best_items(scores, items)], corrected, scores)
 
 
+@register("dbnorm", family="retrieval", paper="Balance Act", checked_against="the formula")
 @dataclasses.dataclass(eq=False)
 class DBNorm(_Correction):
     """Dual bank normalization: the product of two inverted softmaxes, as a logarithm.
@@ -154,6 +162,12 @@ class DBNorm(_Correction):
         return np.where(active.any(axis=0), np.where(active, factors, raw).sum(axis=0), scores)
 
 
+@register(
+    "csls",
+    family="retrieval",
+    paper="Word Translation Without Parallel Data",
+    checked_against="the formula",
+)
 @dataclasses.dataclass(eq=False)
 class CSLS(_Correction):
     """Cross-domain similarity local scaling: ``s' = 2 s(q, g) - r(g)``.
@@ -188,6 +202,15 @@ class CSLS(_Correction):
         return 2 * scores - self._state["offsets"][items]
 
 
+@register(
+    "candidate_prior",
+    family="retrieval",
+    paper=(
+        "Bidirectional Likelihood Estimation with Multi-Modal Large Language Models for "
+        "Text-Video Retrieval"
+    ),
+    checked_against="pointwise mutual information",
+)
 @dataclasses.dataclass(eq=False)
 class CandidatePrior(_Correction):
     """Candidate prior normalization: ``s' = log P(c | q) - alpha log P(c)``.

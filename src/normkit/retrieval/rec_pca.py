@@ -7,6 +7,7 @@ import numpy as np
 
 from normkit._extras import require
 from normkit._options import check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.retrieval.arrays import (
     Array,
@@ -23,6 +24,12 @@ from normkit.retrieval.normalizer import Normalizer
 from normkit.retrieval.whitening import principal_axes, project
 
 
+@register(
+    "rec_pca",
+    family="retrieval",
+    paper="TF-LLMER",
+    checked_against="SciPy's Laplacian and scikit-learn's PCA",
+)
 @dataclasses.dataclass(eq=False)
 class RecPCA(Normalizer):
     """Project unit-length item embeddings on the top eigenvectors of ``X^T (I - alpha L) X``.

@@ -6,10 +6,17 @@ from typing import Self
 import numpy as np
 
 from normkit._options import check_bool
+from normkit.catalog import register
 from normkit.retrieval.arrays import Values, embeddings, like, operand, unit_length
 from normkit.retrieval.normalizer import Normalizer
 
 
+@register(
+    "relative_representation",
+    family="retrieval",
+    paper="Relative Representations Enable Zero-Shot Latent Space Communication",
+    checked_against="scikit-learn's cosines",
+)
 @dataclasses.dataclass(eq=False)
 class RelativeRepresentation(Normalizer):
     """Describe an embedding by its cosines to anchors: ``r(x) = [cos(x, a_1), ..., cos(x, a_m)]``.

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from normkit._options import check_bool, check_float, check_fraction, check_int
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.retrieval.arrays import Array, Values, floats, like
 from normkit.retrieval.normalizer import Normalizer
@@ -15,6 +16,12 @@ from normkit.retrieval.normalizer import Normalizer
 _WIDEST_SPECTRUM = 32.0
 
 
+@register(
+    "tangent_normalization",
+    family="retrieval",
+    paper="MS-DPP",
+    checked_against="SciPy's matrix functions",
+)
 @dataclasses.dataclass(eq=False)
 class TangentNormalization(Normalizer):
     """Merge similarity matrices over one query's candidates, so that none dominates by its scale.

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from normkit._options import check_fraction, check_int
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.retrieval.arrays import Array, Values, embeddings, floats, like, operand
 from normkit.retrieval.normalizer import Normalizer
@@ -14,6 +15,12 @@ _ROWS = 8192  # converted to float64 at a time
 _ROUNDING = 1e-12  # of the largest eigenvalue: below it, even the sign is noise
 
 
+@register(
+    "whitening",
+    family="retrieval",
+    paper="WhiteningBERT; Zipfian Whitening",
+    checked_against="scikit-learn's PCA",
+)
 @dataclasses.dataclass(eq=False)
 class Whitening(Normalizer):
     """Centre embeddings and give every direction the same variance.

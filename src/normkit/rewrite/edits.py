@@ -20,7 +20,7 @@ from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import attributes, named_tensors, own_class
 from normkit._model.undo import Journal
 from normkit.nn.running import RunningNorm
-from normkit.rewrite import hooks
+from normkit.rewrite import hooks, targets
 from normkit.rewrite.accelerated import accelerated_class
 from normkit.rewrite.activations import is_activation, own_activation
 
@@ -41,6 +41,8 @@ def typical_tensor(module: nn.Module, model: nn.Module) -> Tensor:
 def recipe(model: nn.Module) -> Iterator[dict[str, Any]]:
     for name, module in model.named_modules():
         for note in notes(module):
+            if isinstance(note.get("method"), type):
+                note = note | {"method": targets.stored_name(note["method"])}
             yield {"name": name, **note}
 
 
@@ -70,14 +72,14 @@ def replace(
     journal: Journal,
     model: nn.Module,
     name: str,
-    method: str | None,
+    method: str | type[nn.Module] | None,
     dim: int | Sequence[int],
     options: Mapping[str, Any],
     move: Sequence[int] | None = None,
     children: Sequence[str] = (),
     activation: str | None = None,
 ) -> nn.Module:
-    """Put a fresh catalogue layer in a norm's place; with no ``method``, nothing at all.
+    """Put a fresh layer in a norm's place; with no ``method``, nothing at all.
 
     Args:
         move: The axis that holds the channels, and the one where the new layer wants them.
@@ -85,7 +87,7 @@ def replace(
         activation: A function that the old norm applied to its result.
     """
     old = model.get_submodule(name)
-    new = Folded(dim) if method is None else catalog.create(method, dim, **options)  # type: ignore[arg-type]
+    new = Folded(dim) if method is None else targets.create(method, dim, options)  # type: ignore[arg-type]
     like = typical_tensor(old, model)
     new.to(like.device, like.dtype)
     new.train(old.training)

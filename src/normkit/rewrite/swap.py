@@ -15,18 +15,24 @@ from normkit._model.detect.standin import named_tensors
 from normkit._model.inputs import Example, relative_error, undisturbed
 from normkit._model.select import Where, select, skip_reason
 from normkit._model.undo import Journal
-from normkit.errors import OptionError
+from normkit.errors import OptionError, RewriteError
 from normkit.nn.vision.base import ChannelsFirst
-from normkit.rewrite import activations, edits
+from normkit.rewrite import activations, edits, targets
 from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_type, transaction
 
 SAVE_NOTE = "Store it with normkit.save: a stock loader would rebuild the original layers."
+_LAYER_AND_RMS = ("layernorm", "rmsnorm", "torch.nn.LayerNorm", "torch.nn.RMSNorm")
 
 
 def swap(
-    model: nn.Module, to: str, example: Any = None, *, where: Where = None, **options: Any
+    model: nn.Module,
+    to: str | type[nn.Module],
+    example: Any = None,
+    *,
+    where: Where = None,
+    **options: Any,
 ) -> Changes:
-    """Replace norms by the catalogue method ``to``, in place.
+    """Replace norms by the method ``to``, in place.
 
     The gain, bias, running statistics and eps are carried over where they mean the same, as the
     same ``Parameter`` objects if possible. An activation inside the old norm stays. ``.notes``
@@ -38,7 +44,8 @@ def swap(
 
     Args:
         model: Any module.
-        to: A catalogue name.
+        to: A catalogue name, with any options, as in ``"dyt:alpha_init=0.8"``. Or a class, which
+            is built as ``to(dim, **options)``. :func:`save` needs one of your own registered.
         example: Arguments on which to run the result, and to measure the change in its output.
         where: A kind, a glob over names, a predicate on a site, or a list of these.
         **options: For the new layers. A function is called with each site to get its value.
@@ -48,9 +55,7 @@ def swap(
         >>> swap(model, "seednorm", torch.randn(2, 8)).max_error < 1e-6, model[1]
         (True, SeeDNorm(8, eps=0.001))
     """
-    method = catalog.lookup(to)
-    _check_target(method)
-    catalog.check_options(method, options)
+    method, options = targets.resolve(to, options)
     sites = select(model, find(model, example), where)
     with transaction(model) as (changes, journal):
         chosen = []
@@ -73,7 +78,7 @@ def swap(
         for site, own in chosen:
             exact = exchange(journal, model, site, method, own)
             inexact += not exact
-            detail = f"{site.kind} to {to}, {'the same' if exact else 'a new'} function"
+            detail = f"{site.kind} to {method.name}, {'the same' if exact else 'a new'} function"
             changes._add(site.name, detail + _activation_detail(site, plan))
         for name in plan.marked:
             edits.mark_activated(journal, model, name)
@@ -96,25 +101,6 @@ def swap(
                 )
             changes.notes.append(SAVE_NOTE)
     return changes
-
-
-def _check_target(method: catalog.Method) -> None:
-    by_hand = f"Put normkit.create({method.name!r}, dim) into the model's own code."
-    if method.family in ("attention", "optimizer", "placement"):
-        advice = (
-            "For those see normkit.nn.placement and normkit.attention.register_with_transformers."
-        )
-    elif further := method.further_arguments:
-        raise OptionError(
-            f"{method.name} needs {' and '.join(further)} beside its input, which a norm's callers "
-            f"do not pass. {by_hand}"
-        )
-    else:
-        advice = by_hand
-    if not method.is_norm:
-        raise OptionError(
-            f"swap replaces norms, and {method.name} is of the family {method.family}. {advice}"
-        )
 
 
 def _plan_activations(
@@ -159,7 +145,7 @@ def unsuited(site: Site, method: catalog.Method, options: Mapping[str, Any]) -> 
         return "it is the model itself, and has no parent to hold another layer"
     if _shape(site) is None:
         return "it has no weights that tell its width: give an example"
-    if isinstance(_shape(site), list) and method.name not in ("layernorm", "rmsnorm"):
+    if isinstance(_shape(site), list) and method.name not in _LAYER_AND_RMS:
         return f"it joins several axes, and {method.name} takes one"
     return ""
 
@@ -184,22 +170,37 @@ def exchange(
     accepted = inspect.signature(method.build).parameters
     options = {key: value for key, value in _inherited(site, method).items() if key in accepted}
     options |= own
-    wanted_axis = options.get("axis") or (-1 if method.family == "token" else 1)
+    own_axis = {"token": -1, targets.UNREGISTERED: site.axis}.get(method.family, 1)
+    wanted_axis = options.get("axis") or own_axis
     move = None if wanted_axis == site.axis else [site.axis, wanted_axis]
     shape, behaviour = _shape(site), site.behaviour
     assert shape
+    groups = accepted.get("num_groups") if method.family == "feature_map" else None
+    if groups and isinstance(groups.default, int) and isinstance(shape, int):
+        # LayerNorm and BatchNorm1d may be given (batch, channels).
+        has_positions = behaviour is None or 2 not in behaviour.ranks or site.kind == "groupnorm"
+        suitable = targets.suitable_groups(shape, groups.default, has_positions=has_positions)
+        options.setdefault("num_groups", suitable)
     expected = _Sample(site, model, shape)
     # A plain norm in an EvoNorm's place would otherwise leave the model without an activation.
     inside = activations.own_activation(site.module)
     tail = (behaviour.children, behaviour.activation) if behaviour else ((), inside)
     try:
-        new = edits.replace(journal, model, site.name, method.name, shape, options, move, *tail)
+        target = targets.reference(method)
+        new = edits.replace(journal, model, site.name, target, shape, options, move, *tail)
     except OptionError as error:
         raise OptionError(f"Cannot swap {site.name!r}: {error} The model is unchanged.") from None
     hand_over(journal, site, new, copies=copies)
     if isinstance(new, ChannelsFirst) and type(new) is not type(site.module):
         return False  # though on fresh statistics some agree with a BatchNorm in eval
-    return _same_function(expected, new, wanted_axis)
+    try:
+        return _same_function(expected, new, wanted_axis)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise RewriteError(
+            f"Cannot swap {site.name!r}: {method.name} fails on its input, of "
+            f"{expected.inputs[0].dim()} axes with the channels in axis {wanted_axis} ({error}). "
+            "Leave it out with where=. The model is unchanged."
+        ) from error
 
 
 def _inherited(site: Site, method: catalog.Method) -> dict[str, Any]:
@@ -215,7 +216,7 @@ def _inherited(site: Site, method: catalog.Method) -> dict[str, Any]:
             options["eps"] = torch.finfo(torch.float64).eps
     gain, bias = site.gain_and_bias()
     options["bias"] = bias is not None
-    if gain is not None or bias is not None or method.name in ("layernorm", "rmsnorm"):
+    if gain is not None or bias is not None or method.name in _LAYER_AND_RMS:
         options["affine"] = options["elementwise_affine"] = gain is not None or bias is not None
     if site.axis == 1:
         options["axis"] = 1
@@ -317,6 +318,8 @@ def _notes(method: catalog.Method, sites: list[Site], inexact: int) -> list[str]
             f"In training, {method.name} lets a causal model see the future, so validate in eval "
             "mode. Keep padding out of its statistics with normkit.token_mask."
         )
-    if method.family != "token" and any(site.axis == -1 for site in sites):
+    if method.family not in ("token", targets.UNREGISTERED) and any(
+        site.axis == -1 for site in sites
+    ):
         notes.append(f"{method.name} mixes positions: in a causal model it sees the future.")
     return notes

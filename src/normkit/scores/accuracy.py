@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from normkit._options import check_float
+from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -13,6 +14,13 @@ from normkit.functional.statistics import upcast
 _MODES = ("auto", "softmax", "taylor")
 
 
+@register(
+    "mano_score",
+    family="scores",
+    summary="MaNo: score a classifier's accuracy from its logits, without labels.",
+    paper="arXiv:2405.18979",
+    checked_against="numbers from the authors' code",
+)
 def mano_score(
     logits: Tensor,
     p: float = 4,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
 from normkit._options import check_float, check_fraction
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -15,6 +16,12 @@ from normkit.scores.logits import at_targets, by_slices, check_tensor, counted_t
 _REDUCTIONS = ("mean", "sum", "none")
 
 
+@register(
+    "normalized_logistic_loss",
+    family="scores",
+    paper="arXiv:2412.08424",
+    checked_against="the paper's worst case",
+)
 def normalized_logistic_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the mean logistic loss, with its gradient divided by the mean error.
 
@@ -50,6 +57,12 @@ def normalized_logistic_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return -logsigmoid(fixed).mean() - (weights * (margins - fixed)).sum()
 
 
+@register(
+    "error_norm_truncation_loss",
+    family="scores",
+    paper="arXiv:2310.00840",
+    checked_against="one-hot errors and torch's cross-entropy",
+)
 def error_norm_truncation_loss(
     logits: Tensor,
     targets: Tensor,

@@ -4,10 +4,18 @@ import torch
 from torch import Tensor
 
 from normkit._options import check_float, check_fraction
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.scores.logits import at_targets, by_slices, counted_targets
 
 
+@register(
+    "min_k_plus_plus",
+    family="scores",
+    summary="Min-K%++: score each sequence by how likely the model was trained on it.",
+    paper="arXiv:2404.02936",
+    checked_against="numbers from the authors' formula",
+)
 def min_k_plus_plus(
     logits: Tensor, targets: Tensor, k: float = 0.2, ignore_index: int = -100
 ) -> Tensor:

@@ -4,12 +4,19 @@ from torch import Tensor
 
 from normkit._model.masks import exact_rows
 from normkit._options import check_float
+from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
 from normkit.scores.logits import check_tensor
 
 
+@register(
+    "renorm_rewards",
+    family="scores",
+    paper="Hybrid Reward Normalization for Process-supervised Non-verifiable Agentic Tasks",
+    checked_against="a reading of the authors' code",
+)
 def renorm_rewards(
     process: Tensor, outcome: Tensor, mask: Tensor | None = None, beta: float = 1.0
 ) -> Tensor:

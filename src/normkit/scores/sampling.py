@@ -4,10 +4,17 @@ import torch
 from torch import Tensor
 
 from normkit._options import check_float, check_fraction, check_int
+from normkit.catalog import register
 from normkit.functional.checks import check_input
 from normkit.scores.logits import by_slices
 
 
+@register(
+    "log_local_normalizer",
+    family="scores",
+    paper="arXiv:2503.21929",
+    checked_against="transformers' warpers",
+)
 def log_local_normalizer(
     logits: Tensor,
     *,

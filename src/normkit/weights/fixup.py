@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_float, check_int
+from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.weights.normalizer_free import ResidualBlock
 from normkit.weights.selection import check_module
@@ -38,6 +39,7 @@ class Multiplier(Scalar):
         return x * self.value
 
 
+@register("fixup", family="weights", paper="arXiv:1901.09321", checked_against="the formula")
 class FixupBlock(ResidualBlock):
     """A ResNet block whose branch starts at zero, with scalar biases where the norms were.
 

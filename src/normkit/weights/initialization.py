@@ -6,12 +6,19 @@ import torch
 from torch import nn
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.parametrizing import Model
 from normkit.weights.selection import Where, choose_editable, refusal
 
 
+@register(
+    "lsuv",
+    family="weights",
+    paper="arXiv:1511.06422",
+    checked_against="the measured output of each layer",
+)
 def lsuv(
     module: Model,
     example: Any,

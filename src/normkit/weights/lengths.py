@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_float
+from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.matrices import Layout
@@ -39,6 +40,9 @@ class Equilibrated(RowParametrization):
         return nn.functional.normalize(rows, dim=1, eps=self.eps)
 
 
+@register(
+    "weight_norm", family="weights", paper="arXiv:1602.07868", checked_against="torch's weight_norm"
+)
 def weight_norm(
     module: Model, example: Any = None, *, where: Where = None, init_scale: float = 1.0
 ) -> Model:
@@ -79,6 +83,12 @@ def weight_norm(
     return module
 
 
+@register(
+    "weight_conditioning",
+    family="weights",
+    paper="arXiv:2409.03424",
+    checked_against="the abstract only",
+)
 def weight_conditioning(module: Model, *, where: Where = None, eps: float = 1e-12) -> Model:
     """Give each output channel's weights a length of one: ``W / max(|W|, eps)``, row by row.
 

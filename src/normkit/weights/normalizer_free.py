@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_fraction, check_int
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.weights.gains import Activation, activation_function, activation_gain
@@ -95,6 +96,12 @@ class SqueezeExcite(nn.Module):
         return x * (2 * self.gate(x.mean((2, 3))).sigmoid())[..., None, None]
 
 
+@register(
+    "normalizer_free",
+    family="weights",
+    paper="arXiv:2101.08692",
+    checked_against="the formula, and the variance that it predicts",
+)
 class NormalizerFreeBlock(ResidualBlock):
     """A pre-activation ResNet block that knows the scale of its input, and so needs no norm.
 

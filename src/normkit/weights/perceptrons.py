@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -15,6 +16,12 @@ from normkit.weights.gains import Activation, activation_function
 from normkit.weights.initialization import self_normalizing_init
 
 
+@register(
+    "self_normalizing_mlp",
+    family="weights",
+    paper="arXiv:1706.02515",
+    checked_against="the paper's fixed point",
+)
 def self_normalizing_mlp(
     sizes: Sequence[int], *, dropout: float = 0.0, device: Any = None, dtype: Any = None
 ) -> nn.Sequential:
@@ -77,6 +84,12 @@ class ShapedActivation(nn.Module):
         return f"gain={self.gain:.4g}"
 
 
+@register(
+    "orthogonal_mlp",
+    family="weights",
+    paper="Towards Training Without Depth Limits",
+    checked_against="the formula, and the paper's bounded gradients",
+)
 def orthogonal_mlp(
     sizes: Sequence[int],
     *,

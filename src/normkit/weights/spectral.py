@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_float, check_int
+from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Layout
 from normkit.weights.parametrizing import Model, RowParametrization, install
@@ -48,6 +49,12 @@ class SpectrallyNormalized(RowParametrization):
                 vector.copy_(torch.where(length > self.eps, image / length, vector))
 
 
+@register(
+    "spectral_norm",
+    family="weights",
+    paper="arXiv:1802.05957",
+    checked_against="torch's spectral_norm",
+)
 def spectral_norm(
     module: Model, *, where: Where = None, n_power_iterations: int = 1, eps: float = 1e-12
 ) -> Model:

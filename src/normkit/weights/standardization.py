@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float
+from normkit.catalog import register
 from normkit.errors import unknown
 from normkit.functional.statistics import centre
 from normkit.weights.gains import Activation, activation_gain
@@ -47,6 +48,12 @@ class ScaledStandardized(RowParametrization):
         return centred * (self.gamma * torch.rsqrt(squares) * self.gain[:, None])
 
 
+@register(
+    "weight_standardization",
+    family="weights",
+    paper="arXiv:1903.10520",
+    checked_against="timm's StdConv2d",
+)
 def weight_standardization(
     module: Model,
     *,
@@ -83,6 +90,12 @@ def weight_standardization(
     return install(module, choose_editable(module, where), build)
 
 
+@register(
+    "scaled_weight_standardization",
+    family="weights",
+    paper="arXiv:2101.08692",
+    checked_against="the formula, and timm's ScaledStdConv2d",
+)
 def scaled_weight_standardization(
     module: Model,
     *,

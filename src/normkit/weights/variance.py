@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Matrix, plain_matrices
@@ -13,6 +14,9 @@ def _watched(part: nn.Module) -> list[Matrix]:
     return [m for m in plain_matrices(part) if m.weight.dim() == 2 and m.weight.requires_grad]
 
 
+@register(
+    "target_variance", family="weights", paper="arXiv:2503.17500", checked_against="the formula"
+)
 class TargetVariance(nn.Module):
     """Shrink the weight matrices of a part of a model back to a target deviation.
 

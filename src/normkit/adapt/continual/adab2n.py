@@ -11,11 +11,18 @@ from normkit._options import check_float, check_fraction, check_int
 from normkit.adapt.choosing import sift
 from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
+from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.nn.passes import require_a_graph
 from normkit.rewrite.changes import Changes, transaction
 
 
+@register(
+    "adab2n",
+    family="adapt",
+    paper="Overcoming Recency Bias of Normalization Statistics in Continual Learning",
+    checked_against="torch's BatchNorm on repeated samples",
+)
 def adab2n(
     model: nn.Module,
     num_tasks: int,

@@ -21,6 +21,7 @@ from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import unavailable
 from normkit.adapt.freeze import freeze_all_but
 from normkit.adapt.undoing import Adaptation
+from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast
 from normkit.rewrite.changes import Changes, transaction
@@ -162,6 +163,12 @@ class PerTask(Adaptation):
         return self._keys.similarities(self._model, batches(self._model, batch)[0]).argmax(1)
 
 
+@register(
+    "per_task_norms",
+    family="adapt",
+    paper="arXiv:2308.09610",
+    checked_against="copies of the model with each task's rows",
+)
 def per_task_norms(
     model: nn.Module,
     num_tasks: int,

@@ -18,6 +18,7 @@ from normkit._options import check_bool, check_fraction
 from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.forward_override import unavailable
 from normkit.adapt.undoing import keep_values
+from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.nn.running import RunningNorm
 from normkit.rewrite.changes import Changes, transaction
@@ -25,6 +26,12 @@ from normkit.rewrite.changes import Changes, transaction
 WANTED = "norm with running statistics"
 
 
+@register(
+    "adabn",
+    family="adapt",
+    paper="Revisiting Batch Normalization for Practical Domain Adaptation",
+    checked_against="torch's BatchNorm on the joined batches",
+)
 def adabn(
     model: nn.Module,
     data: Any,

@@ -10,6 +10,7 @@ from normkit._model.select import Where, select
 from normkit._options import check_fraction
 from normkit.adapt.choosing import sift
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
+from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -18,6 +19,12 @@ from normkit.rewrite.changes import Changes, transaction
 _MIXES = ("std", "var")
 
 
+@register(
+    "alpha_bn",
+    family="adapt",
+    paper="arXiv:2110.04065",
+    checked_against="torch's BatchNorm at both ends",
+)
 def alpha_bn(
     model: nn.Module,
     example: Any = None,

@@ -17,6 +17,7 @@ from normkit.adapt.domain.alpha_bn import log_probabilities
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.adapt.freeze import freeze_all_but
 from normkit.adapt.undoing import Adaptation, keep_values
+from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.functional.statistics import upcast
 from normkit.nn.base import Training
@@ -122,6 +123,9 @@ class SourceFree(Adaptation):
         self._finished = True
 
 
+@register(
+    "source_free_bn", family="adapt", paper="arXiv:2106.12497", checked_against="the abstract only"
+)
 def source_free_bn(
     model: nn.Module,
     example: Any = None,
