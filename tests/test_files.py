@@ -208,8 +208,7 @@ def test_the_second_of_two_runs_on_a_folder_fails(tmp_path):
 def test_the_next_run_removes_what_a_killed_one_left(tmp_path):
     script = """if True:
         import os, pathlib
-        from normkit import _files
-from normkit._files import replacing_folder
+        from normkit._files import replacing_folder
 
         with replacing_folder(pathlib.Path("out")) as staging:
             (staging / "weights").write_text("half")

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+import ftfy.bad_codecs  # noqa: F401  (it adds the codec that passes cp1252's unused bytes on)
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,7 +29,7 @@ def test_the_edits_give_the_normal_form_and_twice_is_once(text, form, casefold, 
     expected = unicodedata.normalize(form, expected)
     if whitespace:
         expected = re.sub("[^\r\n]+", lambda line: " ".join(line[0].split()), expected)
-    clean = Clean(form, casefold=casefold, whitespace=whitespace)
+    clean = Clean(form, casefold=casefold, whitespace=whitespace, repair=False)
     assert apply_edits(text, clean(text).edits) == expected
     assert clean(expected).edits == ()
 
@@ -40,6 +41,43 @@ def test_edits_are_as_small_as_a_character():
         Edit(4, 6, " ", "whitespace"),
         Edit(7, 8, "1", "NFKC"),
     )
+
+
+@pytest.mark.parametrize("word", ["Müller", "voilà", "naïve “quote”", "Иванов", "東京都", "ok 😀"])
+@pytest.mark.parametrize("code_page", ["latin-1", "sloppy-windows-1252"])
+@pytest.mark.parametrize("times", [1, 2])
+def test_mojibake_is_repaired(word, code_page, times):
+    garbled = text = f"say {word} now"
+    for _ in range(times):
+        garbled = garbled.encode().decode(code_page)
+    assert Clean()(f"{garbled}\n{text}").text == f"{text}\n{text}"
+
+
+def test_repairs_are_traced():
+    assert Clean()("cafÃ©s &amp;amp; crÃ¨me&nbsp;2").edits == (
+        Edit(3, 5, "é", "mojibake"),
+        Edit(7, 16, "&", "entity"),
+        Edit(19, 21, "è", "mojibake"),
+        Edit(23, 29, " ", "entity > whitespace"),
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["IRMÃ DULCE", "“ﬁne” Brontë…”", "<b>a &lt; b</b>", "R&D; a&#10;b", "&#99999999;"]
+)
+def test_sound_text_is_not_repaired(text):
+    assert Clean()(text).edits == ()
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*"&\uff06;ÃÂ©\xa0\t aA\u0303<", "amp;", "&lt;", "â€™"]), max_size=8),
+    st.sampled_from(["NFC", "NFD", "NFKC"]),
+    st.booleans(),
+)
+def test_repairing_twice_is_once(pieces, form, casefold):
+    clean = Clean(form, casefold=casefold)
+    assert clean(clean("".join(pieces)).text).edits == ()
 
 
 def test_refusals():

@@ -13,6 +13,14 @@ from normkit.text import SpellOut, apply_edits
 spell = SpellOut("en")
 
 READINGS = {
+    "score": [
+        "She won [7-5, 6-7, 7-5|seven to five, six to seven, seven to five].",
+        "He lost [4–6 3–6|four to six, three to six] today",
+        "[6-7(5), 7-6 (10-8)|six to seven (five), seven to six (ten to eight)]",
+        "a [3-0|three to zero] win, a [1-1|one to one] draw and a [50-50|fifty-fifty] chance",
+        "[6-7 (8-10)|six to seven (eight to ten)]",
+        "The Bulls led [102-98|one hundred two to ninety-eight].",
+    ],
     "cardinal": [
         "It fell to [-5|minus five].",
         "([1,234,567|one million two hundred thirty-four thousand five hundred sixty-seven])",
@@ -28,6 +36,7 @@ READINGS = {
     ],
     "range": [
         "aged [15-44|fifteen to forty-four]",
+        "aged [1-5|one to five], [6-10|six to ten]",
         "between [5–10|five and ten] days",
         "the [1914–18|nineteen fourteen to eighteen] war",
         "[1999-00|nineteen ninety-nine to two thousand]",
@@ -93,7 +102,20 @@ def test_reading(rule, case):
         *("COVID-19", "B2B", "5G", "007", "CA 90210", "ISO 9001", "1234567890"),
         *("(555) 123-4567", "555-1234", "+1 555 123 4567", "4111 1111 1111 1111", "12 500"),
         *("01/02/2024", "2023-02-29", "February 30", "2010-12", "on 3/4", "9/11", "24/7"),
-        *("5m", "30s", "1,23", "2th", "won 3-1", "16:9", "a 1:50 scale", "¥500", "1. First"),
+        *(
+            "5m",
+            "30s",
+            "1,23",
+            "2th",
+            "Figure 3-1",
+            "pages 123-45",
+            "12-05",
+            "45-12 33-10",
+            "16:9",
+            "a 1:50 scale",
+            "¥500",
+            "1. First",
+        ),
         *("Acme Inc. Shares", "Main St. Louis", "It has 1984 pages", "She said no.", "9" * 5000),
     ],
     ids=lambda text: text[:20],
@@ -129,6 +151,16 @@ def test_any_text_gives_edits_that_make_the_output(language):
     assert count > 500
 
 
+def test_a_list_of_scores_is_read_one_way():
+    draws = random.Random(0)
+    for _ in range(300):
+        sets = [draws.choices(range(8), k=2) for _ in range(draws.randint(1, 5))]
+        dash, comma = draws.choice("-–"), draws.choice([", ", "; ", " and "])
+        written = comma.join(f"{ours}{dash}{theirs}" for ours, theirs in sets)
+        spoken = comma.join(" to ".join(map(num2words, pair)) for pair in sets)
+        assert spell(f"It ended {written}.").text == f"It ended {spoken}."
+
+
 def test_an_unknown_language_names_the_known():
     with pytest.raises(OptionError, match="en, lt"):
         SpellOut("de")
@@ -140,6 +172,8 @@ def test_an_unknown_language_names_the_known():
         ("Mr. West met Prof. Dr. He.", "Mister West met Professor Doctor He."),
         ("I saw the Dr. He left.", "I saw the Doctor. He left."),
         ("It is on Elm Dr. He left.", "It is on Elm Drive. He left."),
+        ("Jones (3-1) fell on 12-05", "Jones (3-1) fell on 12-05"),
+        ("At 6-4, 310 pounds", "At 6-4, three hundred ten pounds"),
         ("$2 billion dollars", "two billion dollars"),
         ("1600 x 1200", "one thousand six hundred x one thousand two hundred"),
         ("In May 5 people died. Scale 1:50", "In May 5 people died. Scale 1:50"),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from normkit.cli.options import Encoding, HeaderRow, Quotes, Separator, Sheet, option
+from normkit.cli.options import Encoding, FormulaGuard, HeaderRow, Quotes, Separator, Sheet, option
 
 _MATCHING, _OUTPUT = "Matching", "Output"
 
@@ -65,6 +65,7 @@ def link(
         bool, option("Replace the output file.", _OUTPUT, None, "--overwrite")
     ] = False,
     quiet: Annotated[bool, option("Show no progress.", _OUTPUT, None, "--quiet")] = False,
+    formula_guard: FormulaGuard = True,
     sheet: Sheet = None,
     separator: Separator = None,
     header_row: HeaderRow = None,
@@ -99,6 +100,7 @@ def link(
         prefix=prefix,
         layout=Layout(separator, quotes, sheet=sheet, header_row=header_row),
         encoding=encoding,
+        formula_guard=formula_guard,
         overwrite=overwrite,
         progress=not quiet,
         notify=terminal.say,

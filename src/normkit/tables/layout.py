@@ -106,11 +106,13 @@ def joined_header(
         return range(number, number + 1), cells[number]
     levels = range(min(span.start for span in spans), max(span.stop for span in spans))
     texts = [dict(enumerate(map(cell_text, cells.get(level, ())))) for level in levels]
+    named = {index for level in texts for index, text in level.items() if text}
     for merge in merges:
         if merge.rows.start in levels:
             level = texts[merge.rows.start - levels.start]
-            level |= dict.fromkeys(merge.columns, level.get(merge.columns.start, ""))
-    parts = ([level.get(index) for level in texts] for index in range(max(map(len, texts))))
+            text = level.get(merge.columns.start, "")
+            level |= {index: text for index in named if index in merge.columns}
+    parts = ([level.get(index) for level in texts] for index in range(max(named) + 1))
     return levels, [" ".join(filter(None, dict.fromkeys(names))) for names in parts]
 
 

@@ -31,7 +31,7 @@ class _Section:
     condition: tuple[str, float] | None
     literals: Sequence[str]  # the text before each whole digit, and then after the number
     least_digits: int  # before the point
-    least_places: int  # after it
+    least_places: int  # after it, in a code such as 008.40
     adds_meaning: bool
 
     def show(self, magnitude: float) -> str:
@@ -100,13 +100,15 @@ def _parse(tokens: Sequence[str]) -> _Section:
     # A percentage, an exponent, a fraction, or a comma that divides by 1,000: the digits that are
     # shown are then not those of the number.
     rescaled = re.search(r"[%/@Ee]|,(?![0#?])", code)
+    is_padded = whole.count("0") > 1 and "," not in whole
     is_plain = (
-        (whole.count("0") < 2 or "," in whole)
+        not is_padded
         and _DECORATION.fullmatch(literals[0] + literals[-1])
         and _GROUPING.fullmatch("".join(literals[1:-1]))
     )
     adds_meaning = not (rescaled or is_plain)
-    return _Section(condition, literals, whole.count("0"), places.count("0"), adds_meaning)
+    least_places = places.count("0") if is_padded else 0
+    return _Section(condition, literals, whole.count("0"), least_places, adds_meaning)
 
 
 def _literal(token: str) -> str:

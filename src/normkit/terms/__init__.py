@@ -7,6 +7,7 @@ from normkit._exports import publish
 if TYPE_CHECKING:
     from normkit.terms.cross_encoder import Reranker
     from normkit.terms.link_file import link_file
+    from normkit.terms.link_frame import link_frame
     from normkit.terms.linker import Linker
     from normkit.terms.results import Evaluation, Match
     from normkit.terms.search.encoders import DEFAULT_ENCODER
@@ -20,6 +21,7 @@ __all__ = [
     "Match",
     "Reranker",
     "link_file",
+    "link_frame",
     "train_encoder",
     "train_reranker",
 ]

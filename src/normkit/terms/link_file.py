@@ -60,6 +60,7 @@ def link_file(
     prefix: str = "match",
     layout: Layout | None = None,
     encoding: Encoding = None,
+    formula_guard: bool = True,
     overwrite: bool = False,
     progress: bool = True,
     notify: Notify = warnings.warn,
@@ -85,6 +86,7 @@ def link_file(
         prefix: What the new columns' names start with.
         layout: How to read the input, where that cannot be worked out.
         encoding: For files that are not UTF-8: a name for the input, or names by path.
+        formula_guard: In CSV and TSV, put an apostrophe before text that a spreadsheet would run.
         overwrite: Replace ``output``, unless it is one of the inputs.
         progress: Show the progress of long work on standard error.
         notify: Is told of each guess about a file.
@@ -148,7 +150,12 @@ def link_file(
     linker.progress = False  # one bar at a time
     with Progress(len(table), visible=progress) as bar:
         write_table(
-            output, [*table.columns, *added], linked(bar), overwrite=overwrite, source=table
+            output,
+            [*table.columns, *added],
+            linked(bar),
+            overwrite=overwrite,
+            source=table,
+            formula_guard=formula_guard,
         )
     summary.lookups = lookup.count
     if gold_at is not None:

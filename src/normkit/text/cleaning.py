@@ -1,19 +1,21 @@
-"""Unicode clean-up: one normal form, one letter case, single spaces."""
+"""Unicode clean-up: repaired encodings, one normal form, one letter case, single spaces."""
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, cast, get_args
 
 from normkit._extras import require
 from normkit._options import check_bool
 from normkit.errors import InputError, unknown
-from normkit.text.edits import Edit
+from normkit.text.edits import Edit, chained, edited
+from normkit.text.repair import Entities, Mojibake
 from normkit.text.steps import Pipeline, Step
 
 Form = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 MOST_MARKS = 255  # on one character: sorting them takes quadratic time
+_MOST_ROUNDS = 8  # of escapes within escapes
 
 # No normal form reaches back over an ASCII character, so these are normalized one by one.
 _STRETCH = re.compile(r"[\0-\x7f]?[^\0-\x7f]++|[A-Z]+(?![^\0-\x7f])")
@@ -21,13 +23,15 @@ _SPACES = re.compile(r"[^\S\r\n]+")
 
 
 class Clean(Pipeline):
-    """Bring text to one Unicode normal form, with single spaces. Twice is the same as once.
+    """Repair text, and bring it to one Unicode normal form. Twice is the same as once.
 
     Args:
         form: NFC composes accents and NFD takes them apart. NFKC and NFKD also replace ligatures,
             full-width letters, superscripts and the like.
         casefold: Remove letter case, as Unicode's caseless matching does: "Straße" is "strasse".
         whitespace: Make each run of spaces or tabs one space, and none at either end of a line.
+        repair: First undo mojibake and HTML entities, through ftfy: "cafÃ© &amp; bar" is
+            "café & bar".
 
     Example:
         >>> Clean("NFKC", casefold=True)(" The\\tﬁrst  Straße").text
@@ -35,12 +39,27 @@ class Clean(Pipeline):
     """
 
     def __init__(
-        self, form: str = "NFC", *, casefold: bool = False, whitespace: bool = True
+        self,
+        form: str = "NFC",
+        *,
+        casefold: bool = False,
+        whitespace: bool = True,
+        repair: bool = True,
     ) -> None:
         if str(form).upper() not in get_args(Form):
             raise unknown("normal form", form, get_args(Form))
-        characters = _Characters(cast(Form, form.upper()), check_bool("casefold", casefold))
-        super().__init__(characters, *[_Spaces()] * check_bool("whitespace", whitespace))
+        steps: list[Step] = [Entities(), Mojibake()] if check_bool("repair", repair) else []
+        steps.append(_Characters(cast(Form, form.upper()), check_bool("casefold", casefold)))
+        super().__init__(*steps, *[_Spaces()] * check_bool("whitespace", whitespace))
+
+    def edits(self, text: str) -> Iterable[Edit]:
+        """Go round until nothing changes, since a round may uncover more: ``&amp;amp;``."""
+        result = edited(text, ())
+        for _ in range(_MOST_ROUNDS):
+            if not (edits := super().edits(result.text)):
+                break
+            result = chained(result, edited(result.text, edits))
+        return result.edits
 
 
 class _Characters(Step):

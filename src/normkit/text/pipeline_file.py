@@ -23,7 +23,9 @@ class _Kind(NamedTuple):
 
 
 STEPS = {
-    "clean": _Kind("Clean", {}, {"form": str, "casefold": bool, "whitespace": bool}),
+    "clean": _Kind(
+        "Clean", {}, {"form": str, "casefold": bool, "whitespace": bool, "repair": bool}
+    ),
     "lexicon": _Kind("Lexicon.load", {"rules": Path}),
     "spell-out": _Kind("SpellOut", {"language": str}),
     "fold": _Kind("FoldScript", {"language": str}),

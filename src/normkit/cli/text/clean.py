@@ -15,15 +15,16 @@ def clean(
     whitespace: Annotated[
         bool, typer.Option(help="Make runs of spaces and tabs one space.")
     ] = True,
+    repair: Annotated[bool, typer.Option(help="Undo mojibake and HTML entities.")] = True,
     output: Output = None,
     edits: Edits = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Bring text to one Unicode normal form, with single spaces."""
+    """Repair mojibake and entities, and bring text to one normal form with single spaces."""
     from normkit.cli.text.streaming import Streams
     from normkit.text import Clean
 
     streams = Streams(source, output, edits, encoding, overwrite, quiet)
-    streams.normalize(Clean(form, casefold=casefold, whitespace=whitespace))
+    streams.normalize(Clean(form, casefold=casefold, whitespace=whitespace, repair=repair))

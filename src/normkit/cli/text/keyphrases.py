@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from normkit.cli.options import Encoding, HeaderRow, Quiet, Quotes, Separator, Sheet
+from normkit.cli.options import Encoding, FormulaGuard, HeaderRow, Quiet, Quotes, Separator, Sheet
 from normkit.cli.text.options import ModelOutput, Output, Overwrite, Seed
 from normkit.errors import FileError, OptionError
 
@@ -87,6 +87,7 @@ def keyphrases(
     light_filter: LightFilter = 0.0,
     coreference: Coreference = False,
     output: Output = None,
+    formula_guard: FormulaGuard = True,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -115,7 +116,7 @@ def keyphrases(
         return
     layout = Layout(separator, quotes, sheet=sheet, header_row=header_row)
     with streams.table(layout, [(column,)]) as table:
-        _of_table(extractor, top_k, streams, table, table.index(column))
+        _of_table(extractor, top_k, streams, table, table.index(column), formula_guard)
 
 
 def _of_document(extractor: "KeyphraseExtractor", k: int, streams: "Streams") -> None:
@@ -136,7 +137,12 @@ def _of_document(extractor: "KeyphraseExtractor", k: int, streams: "Streams") ->
 
 
 def _of_table(
-    extractor: "KeyphraseExtractor", k: int, streams: "Streams", table: "TableFile", index: int
+    extractor: "KeyphraseExtractor",
+    k: int,
+    streams: "Streams",
+    table: "TableFile",
+    index: int,
+    formula_guard: bool,
 ) -> None:
     from normkit.report import terminal
     from normkit.tables.cells import Column, cell_text
@@ -158,8 +164,15 @@ def _of_table(
     with terminal.Progress(len(table), visible=visible) as progress:
         if streams.output:
             write_table(
-                streams.output, columns, rows(progress), overwrite=streams.overwrite, source=table
+                streams.output,
+                columns,
+                rows(progress),
+                overwrite=streams.overwrite,
+                source=table,
+                formula_guard=formula_guard,
             )
         else:
             with streams.printing() as file:
-                write_delimited(file, columns, rows(progress), ",", quoted=True)
+                write_delimited(
+                    file, columns, rows(progress), ",", quoted=True, formula_guard=formula_guard
+                )
