@@ -1,5 +1,6 @@
 """The chunked form against the recurrence, written out."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +29,13 @@ def test_chunks_equal_the_recurrence_with_gradients(length, columns, seed):
     expected = recurrence(*leaves, decay if columns else torch.ones(length, 1))
     leaves += [decay] * bool(columns)
     assert_near(*(with_gradients(torch.cat(pair, -2), leaves) for pair in (actual, expected)))
+
+
+@pytest.mark.parametrize("length", [18, 75])  # 9 chunks, and 38 that are joined three times
+@pytest.mark.parametrize("columns", [0, 1, 3])
+def test_chunks_joined_in_pairs_equal_the_recurrence(length, columns, monkeypatch):
+    monkeypatch.setattr(engine, "CHUNK", 2)
+    test_chunks_equal_the_recurrence_with_gradients.hypothesis.inner_test(length, columns, 0)
 
 
 def test_a_decay_of_zero_or_near_it_does_not_overflow():

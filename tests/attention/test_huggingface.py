@@ -116,3 +116,49 @@ def test_what_only_a_softmax_can_do_is_refused():
         decoder("gemma2", name)(IDS)
     with pytest.raises(NormkitError, match="attention dropout"):
         decoder("llama", name, attention_dropout=0.1).train()(IDS)
+
+
+def small(kind, **settings):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_a_decoder_that_does_not_say_is_causal_stays_causal():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+    model, ids = small("bigbird_pegasus", **sizes, init_std=0.2), IDS[1:]
+    expected = model(ids).logits
+    model.set_attn_implementation(register_with_transformers("softmax"))
+    assert_near(model(ids).logits, expected)
+    model.set_attn_implementation(register_with_transformers("nala"))
+    assert_near(model(ids).logits[:, :4], model(ids[:, :4]).logits)
+    assert not torch.allclose(model(ids).logits, expected, atol=1e-3)
+
+
+def test_an_additive_mask_from_the_user_is_obeyed():
+    model, mask = decoder("llama", "eager"), torch.full((1, 1, 7, 7), -torch.inf).triu(3).double()
+    expected = model(IDS, attention_mask=mask).logits
+    model.set_attn_implementation(register_with_transformers("softmax"))
+    assert_near(model(IDS, attention_mask=mask).logits, expected, 1e-6)
+
+
+VISION = {"vision_config": {**SIZES, "image_size": 16}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("bloom", {}), ("gptj", {}), ("mamba", {}), ("git", VISION)]
+)
+def test_a_model_that_would_ignore_the_attention_raises(kind, settings):
+    name, model = register_with_transformers("nala"), small(kind, **settings)
+    before = model.config._attn_implementation
+    with pytest.raises(NormkitError, match="does not call transformers' attention interface"):
+        model.set_attn_implementation(name)
+    assert model.config._attn_implementation == before
+    model.set_attn_implementation("eager")  # transformers' own names pass
+    with pytest.raises(NormkitError, match="does not call transformers' attention interface"):
+        transformers.AutoModelForCausalLM.from_config(model.config, attn_implementation=name)
+
+
+def test_the_part_of_a_model_that_fits_can_be_named():
+    name, model = register_with_transformers("nala"), small("git", **VISION)
+    model.set_attn_implementation({"vision_config": name})
+    assert model.config.vision_config._attn_implementation == name

@@ -93,11 +93,12 @@ def test_autocast_and_half_parameters(name):
     assert_near(half, expected, 0.01)
 
 
-@pytest.mark.parametrize("name", ["softmax", "nala", "regla"])
+@pytest.mark.parametrize("name", ["softmax", "nala", "regla", "log_normal"])
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
     layer, x, mask = build(name, is_causal=True), tokens(6), padding(6)
-    assert_near(torch.compile(layer, backend="eager", fullgraph=True)(x, mask), layer(x, mask))
+    compiled = torch.compile(copy.deepcopy(layer), backend="eager", fullgraph=True)
+    assert_near(compiled(x, torch.where(mask, 0, -math.inf)), layer(x, mask))
 
 
 def test_plain_softmax_is_torchs_layer():
@@ -172,8 +173,8 @@ def test_log_normal_tracks_the_deviations_of_real_tokens():
 def test_log_normal_under_activation_checkpointing(reentrant):
     layer, x = build("log_normal").train(), tokens(9).requires_grad_()
     twin = copy.deepcopy(layer)
-    layer(x).sum().backward()
-    checkpoint(twin, x, use_reentrant=reentrant).sum().backward()
+    sum(layer(size * x).sum() for size in (1, 3)).backward()  # two calls to one backward
+    sum(checkpoint(twin, size * x, use_reentrant=reentrant).sum() for size in (1, 3)).backward()
     assert_near(twin.qkv.weight.grad, layer.qkv.weight.grad)
     assert torch.equal(twin.core.running_std, layer.core.running_std)
 

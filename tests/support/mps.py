@@ -46,6 +46,10 @@ def _is_mps(device):
     return isinstance(device, str | torch.device) and torch.device(device).type == "mps"
 
 
+def _in_backward():
+    return torch._C._current_graph_task_id() != -1
+
+
 class _Device(TorchDispatchMode):
     """Runs each operation on the CPU, and notes which results would lie on the device."""
 
@@ -56,6 +60,8 @@ class _Device(TorchDispatchMode):
             there = any(map(_is_there, given))
             if func.overloadpacket in _TAKE_CPU_TENSORS:
                 there = _is_there(args[0])
+            elif _in_backward():  # autograd makes its zeros where the memory really is
+                pass
             elif there and any(x.dim() and x.numel() and not _is_there(x) for x in given):
                 raise RuntimeError(
                     f"Expected all tensors to be on mps:0, but {func} found cpu too."

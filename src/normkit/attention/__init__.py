@@ -2,8 +2,8 @@
 
 The functions are shaped like ``scaled_dot_product_attention``: ``query`` is ``(batch, heads,
 queries, channels)``, and ``key`` and ``value`` may have fewer heads, which groups of queries share.
-``attn_mask`` is boolean, True for a visible key, and may be combined with ``is_causal``. A query
-that sees no key gives zeros. The output has the query's type.
+``attn_mask`` is boolean, True for a visible key, or additive, with 0 and -inf. It may be combined
+with ``is_causal``. A query that sees no key gives zeros. The output has the query's dtype.
 """
 
 from typing import TYPE_CHECKING

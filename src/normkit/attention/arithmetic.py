@@ -22,8 +22,13 @@ def root(x: Tensor) -> Tensor:
     return x.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
 
 
+def in_float64(x: Tensor) -> Tensor:
+    """Return ``x`` in float64, on the CPU if its device has no such dtype."""
+    return (x.cpu() if x.is_mps else x).double()
+
+
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     """Return ``‖x_i - y_j‖²``. The expanded square cancels for near points, hence float64."""
-    a, b = x.double(), y.double()
+    a, b = in_float64(x), in_float64(y)
     lengths = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
-    return torch.add(lengths, a @ b.mT, alpha=-2).to(x.dtype).clamp_min(0)
+    return torch.add(lengths, a @ b.mT, alpha=-2).to(x.dtype).to(x.device).clamp_min(0)

@@ -12,6 +12,13 @@ from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.precision import without_autocast
 
+# Tokens that a linear attention handles at once. On a CPU, longer stretches would leave the cache
+# and take fresh pages for every intermediate. An accelerator pays for each operation instead.
+CPU_STRETCH, ACCELERATOR_STRETCH = 512, 16_384
+
+# An additive mask hides a key with -inf, the dtype's lowest number, -1e9 or -1e4.
+_HIDDEN_BELOW = -1000
+
 
 class State:
     """The past of one layer, for decoding. Pass it as ``state=``, with the new tokens only.
@@ -45,11 +52,6 @@ class State:
             )
 
 
-# Tokens that a linear attention handles at once. Whole long sequences would leave the processor's
-# cache and take fresh pages for every intermediate, and so cost more a token than short ones.
-STRETCH = 512
-
-
 class _Stretch(NamedTuple):
     place: slice
     tensors: tuple[Tensor, ...]
@@ -60,9 +62,10 @@ class _Stretch(NamedTuple):
 
 def _split(*tensors: Tensor) -> list[_Stretch]:
     # With slices, backward would fill a gradient of the whole length for each: quadratic time.
-    parts = zip(*(tensor.split(STRETCH, -2) for tensor in tensors), strict=True)
+    size = CPU_STRETCH if tensors[0].is_cpu else ACCELERATOR_STRETCH
+    parts = zip(*(tensor.split(size, -2) for tensor in tensors), strict=True)
     return [
-        _Stretch(slice(index * STRETCH, index * STRETCH + part[0].size(-2)), part)
+        _Stretch(slice(index * size, index * size + part[0].size(-2)), part)
         for index, part in enumerate(parts)
     ]
 
@@ -125,7 +128,7 @@ class Call:
         return self.key.new_ones(*[1] * (self.key.dim() - 1), self.key.size(-2), dtype=torch.bool)
 
     def ready(self, x: Tensor, mask: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
-        """Widen keys or values, repeat them for each query head, and wipe any NaN in padding."""
+        """Upcast keys or values, repeat them for each query head, and wipe any NaN in padding."""
         x = x.to(dtype or self.dtype)
         if x.size(-3) != self.query.size(-3):
             x = x.repeat_interleave(self.query.size(-3) // x.size(-3), -3)
@@ -210,16 +213,35 @@ def check_heads(owner: str, query: Tensor, key: Tensor, value: Tensor | None) ->
     raise InputError(f"{owner} needs {need}, but got shapes {shapes}.")
 
 
+def boolean_mask(owner: str, mask: Any) -> Tensor:
+    """Return True at visible keys, for a boolean mask or an additive one."""
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise InputError(
+            f"{owner} takes a boolean or an additive attn_mask, but got "
+            f"{getattr(mask, 'dtype', type(mask).__name__)}. Pass mask.bool() for ones and zeros."
+        )
+    if mask.dim() > 1 and mask.stride(-2) == 0:  # a padding mask that was expanded
+        mask = mask[..., :1, :]
+    if mask.dtype == torch.bool:
+        return mask
+    visible = mask == 0
+    only_hides = (visible | (mask < _HIDDEN_BELOW)).all()
+    message = (
+        f"{owner} got a float attn_mask that is not 0 at visible keys and -inf at hidden ones. "
+        "Pass mask.bool() for ones and zeros. A bias on the scores, as in ALiBi, is not supported."
+    )
+    if torch.compiler.is_compiling():
+        torch._assert_async(only_hides, message)
+    elif not mask.is_meta and not only_hides:
+        raise InputError(message)
+    return visible
+
+
 def checked_mask(owner: str, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """Return the mask with the rank of ``shape`` and a column a key. A padding mask has one row."""
+    """Return a boolean mask with the rank of ``shape``. A padding mask has one row."""
     if mask is None:
         return None
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        raise InputError(
-            f"{owner} takes a boolean attn_mask, True for a visible key, but got "
-            f"{getattr(mask, 'dtype', type(mask).__name__)}. Pass mask.bool() for ones and zeros, "
-            "or mask == 0 for an additive mask."
-        )
+    mask = boolean_mask(owner, mask)
     sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.dim() > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
         raise InputError(
@@ -228,8 +250,6 @@ def checked_mask(owner: str, mask: Tensor | None, shape: tuple[int, ...]) -> Ten
             "and with a state only the columns of the new tokens."
         )
     mask = mask[(None,) * (len(shape) - mask.dim())]
-    if mask.stride(-2) == 0:  # a padding mask that was expanded
-        mask = mask[..., :1, :]
     return mask.expand(*mask.shape[:-1], shape[-1])
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 CHUNK = 64  # a power of two
+_LOOPED_CHUNKS = 8
 
 
 @dataclass
@@ -176,13 +177,36 @@ def chunked(
         between, since_start, until_end, decay = _decayed(ones, ones, decay)
         scores, a, b = (a @ b.mT).tril() * between, a * since_start, b * until_end
 
-    writes = (b.mT @ v).unbind(-3)
-    memories = [torch.zeros_like(writes[0]) if memory is None else memory]
-    for index, write in enumerate(writes):
-        kept = memories[-1] if decay is None else memories[-1] * decay.select(-3, index).mT
-        memories.append(kept + write)
-    y = scores @ v + a @ torch.stack(memories[:-1], -3)
-    return y.flatten(-3, -2)[..., :length, :], memories[-1]
+    writes = b.mT @ v
+    if memory is None:
+        memory = torch.zeros_like(writes.select(-3, 0))
+    decay = writes.new_ones(writes.size(-3), 1, 1) if decay is None else decay.mT
+    before, memory = _scan(memory, writes, decay)
+    y = scores @ v + a @ before
+    return y.flatten(-3, -2)[..., :length, :], memory
+
+
+def _scan(memory: Tensor, writes: Tensor, decay: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the memory before each chunk and after the last. Axis -3 counts the chunks.
+
+    Two chunks in a row act like one, so many are joined in pairs. The number of operations then
+    grows with the logarithm of the length, and the work stays linear.
+    """
+    count = writes.size(-3)
+    if count <= _LOOPED_CHUNKS:
+        memories = [memory]
+        for write, kept in zip(writes.unbind(-3), decay.unbind(-3), strict=True):
+            memories.append(torch.addcmul(write, memories[-1], kept))
+        return torch.stack(memories[:-1], -3), memories[-1]
+    (write1, write2), (decay1, decay2) = (
+        nn.functional.pad(x, (0, 0, 0, 0, 0, count % 2), value=fill)
+        .unflatten(-3, (-1, 2))
+        .unbind(-3)
+        for x, fill in ((writes, 0), (decay, 1))
+    )
+    before1, memory = _scan(memory, torch.addcmul(write2, write1, decay2), decay1 * decay2)
+    before = torch.stack([before1, torch.addcmul(write1, before1, decay1)], -3)
+    return before.flatten(-4, -3)[..., :count, :, :], memory
 
 
 def _cut(x: Tensor, size: int, fill: float = 0) -> Tensor:

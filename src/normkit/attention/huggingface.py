@@ -1,7 +1,9 @@
 """Attentions inside a transformers model, through that library's attention interface."""
 
 import functools
+import inspect
 import numbers
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from normkit import catalog
 from normkit._extras import require
+from normkit.attention.call import boolean_mask
 from normkit.attention.core import Function, keyword_only
 from normkit.attention.multihead import lookup
 from normkit.errors import InputError, OptionError, unknown
@@ -18,7 +21,7 @@ _UNAVAILABLE = {"slopes", "theta", "offset", "rope_cos", "rope_sin", "block_size
 _UNAVAILABLE |= {"return_regularizer", "gain", "bias"}
 
 # Measured, they would differ between a whole pass and cached generation.
-_DEVIATIONS = {"query_std", "key_std"}
+_STANDARD_DEVIATIONS = {"query_std", "key_std"}
 
 # What some models do to softmax scores, by the argument that asks for it.
 _SOFTMAX_FEATURES = {
@@ -27,13 +30,20 @@ _SOFTMAX_FEATURES = {
     "s_aux": "has attention sinks",
 }
 
+_PREFIX = "normkit_"
+
+# By a config's class, whether its model supports SDPA. Only such a model keeps ``is_causal`` right
+# and copes with a boolean or missing mask. The others rely on the additive mask of eager attention.
+_supports_sdpa: dict[type, bool] = {}
+
 
 def register_with_transformers(name: str, **options: float | bool) -> str:
     """Register an attention's function with transformers, and return the name that it has there.
 
     Pass that as ``attn_implementation``, or to ``model.set_attn_implementation``. The model keeps
     its projections, positions and key-value cache. Its scale is used where the function takes one.
-    This changes what the model computes, so a pretrained one needs training afterwards.
+    This changes what the model computes, so a pretrained one needs training afterwards. A model
+    whose attention cannot be replaced, such as BLOOM, raises when it is given the name.
 
     Args:
         name: An attention with the trait ``drop_in``.
@@ -58,7 +68,7 @@ def register_with_transformers(name: str, **options: float | bool) -> str:
             raise unknown(f"option for {name} in transformers,", option, accepted)
         if not isinstance(value, numbers.Real | str):
             raise OptionError(f"{option} must be a plain value in transformers, not {value!r}.")
-    if (_DEVIATIONS & accepted) - options.keys():
+    if (_STANDARD_DEVIATIONS & accepted) - options.keys():
         raise OptionError(
             f"In transformers {name} keeps no statistics: pass query_std and key_std."
         )
@@ -66,13 +76,101 @@ def register_with_transformers(name: str, **options: float | bool) -> str:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     # Options are part of the name, or a second registration would change the first one's models.
-    label = "_".join(["normkit", method.name, *(f"{k}={v}" for k, v in sorted(options.items()))])
+    label = _PREFIX + "_".join([method.name, *(f"{k}={v}" for k, v in sorted(options.items()))])
     function = functools.partial(hosted.function, **options)
     takes_scale = "scale" in accepted - options.keys()
     AttentionInterface.register(label, functools.partial(_forward, function, takes_scale))
     # Without a mask function of its name, transformers would pass no mask at all.
-    AttentionMaskInterface.register(label, AttentionMaskInterface()["sdpa"])
+    AttentionMaskInterface.register(label, _make_mask)
+    _install_checks()
     return label
+
+
+@functools.cache
+def _install_checks() -> None:
+    """Have models check normkit's names. transformers lets a model ignore one, and has no hook."""
+    from transformers import PreTrainedModel
+
+    def check_before(method: str, check: Callable[..., None]) -> None:
+        original = getattr(PreTrainedModel, method)
+
+        @functools.wraps(original)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            check(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        setattr(PreTrainedModel, method, checked)
+
+    check_before("get_correct_attn_implementation", _check_class)
+    check_before("post_init", _check_new_model)
+    check_before("set_attn_implementation", _check_request)
+
+
+def _check_class(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> None:
+    """Run before a model builds its layers, where some would fail with a bare KeyError."""
+    if _is_ours(requested_attention):
+        if not model._can_set_attn_implementation():
+            raise _not_replaceable(model)
+        _supports_sdpa[type(model.config)] = model._supports_sdpa
+
+
+def _check_new_model(model: Any) -> None:
+    if _is_ours(model.config._attn_implementation) and model.can_generate():
+        _check_request(model, model.config._attn_implementation)
+
+
+def _check_request(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+    """Raise, before anything changes, if a part of the model would keep its attention."""
+    from transformers import PreTrainedModel
+
+    names = attn_implementation
+    if not isinstance(names, dict):
+        names = dict.fromkeys(["", *model.config.sub_configs], names)
+    configs = [getattr(model.config, key, None) if key else model.config for key in names]
+    asked = {id(c) for c, name in zip(configs, names.values(), strict=True) if _is_ours(name)}
+    parts = [m for m in model.modules() if isinstance(m, PreTrainedModel) and id(m.config) in asked]
+    for part in parts:
+        classes = {type(m) for other in parts if other.config is part.config for m in _own(other)}
+        attends = any("Attention" in layer.__name__ for layer in classes)
+        if attends and not any(map(_uses_interface, classes)):
+            raise _not_replaceable(part)
+    if asked and not any(map(_uses_interface, {type(m) for m in model.modules()})):
+        raise _not_replaceable(model)
+
+
+def _own(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield a model's modules, without those of the models inside it."""
+    from transformers import PreTrainedModel
+
+    yield module
+    for child in module.children():
+        if not isinstance(child, PreTrainedModel):
+            yield from _own(child)
+
+
+@functools.cache
+def _uses_interface(layer: type) -> bool:
+    methods = (inspect.unwrap(m) for _, m in inspect.getmembers_static(layer, inspect.isfunction))
+    return any("ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names for method in methods)
+
+
+def _is_ours(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(_PREFIX)
+
+
+def _not_replaceable(model: nn.Module) -> OptionError:
+    return OptionError(
+        f"{type(model).__name__} does not call transformers' attention interface, so normkit's "
+        "attention would not be used. Choose another architecture, such as Llama or BERT. In a "
+        'model of several parts, name those that do, as in {"text_config": name}.'
+    )
+
+
+def _make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    from transformers import AttentionMaskInterface
+
+    kind = "sdpa" if _supports_sdpa.get(type(kwargs.get("config"))) else "eager"
+    return AttentionMaskInterface()[kind](*args, **kwargs)
 
 
 def _forward(
@@ -96,14 +194,16 @@ def _forward(
             )
     if dropout:
         raise InputError(
-            f"{type(module).__name__} drops attention weights at a rate of {dropout}, which "
+            f"{type(module).__name__} drops attention weights with probability {dropout}, which "
             "normkit's attentions do not. Set the attention dropout in the model's config to 0."
         )
-    if attention_mask is None:  # one query is the newest token, and sees the whole cache
+    if attention_mask is not None:
+        attention_mask, causal = _factored(boolean_mask(type(module).__name__, attention_mask))
+    elif _supports_sdpa.get(type(getattr(module, "config", None)), True):
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        causal = bool(causal) and query.size(-2) > 1
+        causal = bool(causal) and query.size(-2) > 1  # a lone query is the newest, and sees all
     else:
-        attention_mask, causal = _factored(attention_mask)
+        causal = False
     scale = {"scale": scaling} if takes_scale and scaling is not None else {}
     y = function(query, key, value, attn_mask=attention_mask, is_causal=causal, **scale)
     return y.transpose(1, 2).contiguous(), None
@@ -111,7 +211,7 @@ def _forward(
 
 def _factored(mask: Tensor) -> tuple[Tensor, bool]:
     """Turn a mask into padding and ``is_causal`` if it is no more, to keep the linear form."""
-    if mask.dtype == torch.bool and mask.size(-2) > 1 and not torch.compiler.is_compiling():
+    if mask.size(-2) > 1 and not torch.compiler.is_compiling():
         padding = mask[..., -1:, :]
         for causal in (True, False):
             if torch.equal(

@@ -105,7 +105,7 @@ class MultiHeadAttention(nn.Module):
 
         Args:
             x: ``(batch, tokens, dim)``.
-            attn_mask: True for a visible key. For padding it is ``(batch, 1, 1, tokens)``.
+            attn_mask: True, or 0.0, for a visible key. For padding it is ``(batch, 1, 1, tokens)``.
             rotation: From :func:`rotary_tables`, for these tokens.
             state: This layer's past, when decoding.
         """

@@ -4,10 +4,15 @@ import pytest
 import torch
 from support import HALF_TYPES, TOLERANCE, assert_near
 from support.attention import by_definition, for_cases, inputs, padding, with_gradients
+from support.mps import imitated_mps
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import normkit
 from normkit.attention import State
 from normkit.lab.train.memory import SavedTensors
+
+LINEAR = [method.name for method in normkit.methods("attention") if "linear" in method.traits]
 
 
 def orders(case):
@@ -138,3 +143,41 @@ def test_work_and_memory_are_linear_and_the_state_is_constant(case, small_pieces
     assert long[0] <= 4 * short[0]
     assert long[1] <= 4.1 * short[1]
     assert long[2] == short[2]
+
+
+@for_cases()
+def test_an_additive_mask_is_its_boolean_one(case):
+    tensors, masks = inputs(9), [padding(9), padding(9).expand(2, 1, 9, 9).tril()]
+    for mask, hidden in zip(masks[: 1 + case.any_mask], (-1e4, -torch.inf), strict=False):
+        additive = torch.where(mask, 0, hidden).bfloat16().expand(2, 1, 9, 9)
+        actual, expected = (case.function(*tensors, form, True) for form in (additive, mask))
+        assert torch.equal(actual, expected)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_on_an_accelerator_a_long_sequence_takes_few_operations(name):
+    layer = normkit.create(name, 8, is_causal=name != "soft", device="meta")
+    with Operations() as operations:
+        layer(torch.empty(1, 16_384, 8, device="meta"))
+    assert operations.count < 500
+
+
+@pytest.mark.parametrize("name", ["soft", "inverse_distance", "relation", "log_normal", "regla"])
+def test_on_a_device_without_float64(name):
+    layer, x = normkit.create(name, 8).eval(), torch.randn(2, 9, 8)
+    mask = padding(9) if name in ("soft", "regla") else torch.rand(9, 9) < 0.7
+    with normkit.use_backend("reference"):  # the device has none of the CPU's kernels
+        expected = layer(x, mask)
+    with imitated_mps() as device:
+        y = layer.to(device)(x.to(device), mask.to(device))
+        y.sum().backward()
+        assert y.device == layer.qkv.weight.grad.device == device
+    assert_near(y, expected)

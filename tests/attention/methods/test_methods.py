@@ -14,23 +14,36 @@ from normkit.attention import State
 from normkit.attention.methods.transnormer import alibi_slopes
 
 
-def test_regla_equals_its_sum_written_out(small_pieces):
+@pytest.mark.parametrize("normalize", [True, False])
+def test_regla_equals_its_sum_written_out(normalize, small_pieces):
     q, k, v = inputs(14)
     gate, refine = (torch.rand_like(q).requires_grad_() for _ in range(2))
     forget = (1 - refine) * gate**2 + refine * (1 - (1 - gate) ** 2)
-    rows = []
+    sums, means = [], []
     for i in range(14):
         a = (q[..., i, :] - q[..., i, :].amax(-1, True)).exp()
         b = (k[..., : i + 1, :] - k[..., : i + 1, :].amax((-2, -1), True)).exp()
-        terms = (
-            (a * b[..., j, :] * forget[..., j + 1 : i + 1, :].prod(-2)).sum(-1, True) * v[..., j, :]
+        weights = [
+            (a * b[..., j, :] * forget[..., j + 1 : i + 1, :].prod(-2)).sum(-1, True)
             for j in range(i + 1)
-        )
-        rows.append(sum(terms) / (math.e * math.sqrt(6 * (math.e**2 - 1))))
-    expected = torch.nn.functional.rms_norm(torch.stack(rows, -2), [6], eps=1e-6)
-    actual = attention.regla_attention(q, k, v, gate=gate, refine=refine)
+        ]
+        sums.append(sum(weight * v[..., j, :] for j, weight in enumerate(weights)))
+        means.append(sums[-1] / sum(weights))
+    if normalize:
+        expected = torch.nn.functional.rms_norm(torch.stack(means, -2), [6], eps=1e-6)
+    else:
+        expected = torch.stack(sums, -2) / (math.e * math.sqrt(6 * (math.e**2 - 1)))
+    actual = attention.regla_attention(q, k, v, gate=gate, refine=refine, normalize=normalize)
     leaves = q, k, v, gate, refine
     assert_near(with_gradients(actual, leaves), with_gradients(expected, leaves))
+
+
+@pytest.mark.parametrize("std", [0.1, 1, 2, 3, 10])
+def test_reglas_output_has_unit_scale(std):
+    q, k, v, gate = torch.randn(4, 2, 2, 256, 64)
+    gates = {"gate": gate.sigmoid(), "refine": gate.flip(-1).sigmoid()}
+    y = attention.regla_attention(std * q, std * k, v, **gates)
+    assert_near(y.square().mean(-1).sqrt(), torch.ones(2, 2, 256), 1e-4)
 
 
 def test_regla_passes_over_padding():
@@ -147,7 +160,9 @@ def reused(state):
 @pytest.mark.parametrize(
     ("name", "arguments", "options", "message"),
     [
-        ("nala", (X, X, X, torch.zeros(5, 5)), {}, "boolean attn_mask"),
+        ("nala", (X, X, X, torch.ones(5, 5)), {}, r"mask.bool\(\) for ones and zeros"),
+        ("nala", (X, X, X, torch.ones(5, 5).long()), {}, "boolean or an additive"),
+        ("softmax", (X, X, X, -torch.rand(5, 5)), {}, "bias on the scores"),
         ("nala", (X, X, X, MATRIX[:2]), {}, r"mask\[:, None, None, :\]"),
         ("nala", (X, X[:, :3], X[:, :3]), {}, "divides"),
         ("nala", (X, X[:1], X[:1]), {}, "one batch"),

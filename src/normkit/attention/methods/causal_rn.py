@@ -16,7 +16,7 @@ from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import centre, upcast
 
 # The exact form has a vector for each pair of tokens. It holds about so many numbers at a time.
-PAIR_BUDGET = 2**21
+CPU_PAIR_BUDGET, ACCELERATOR_PAIR_BUDGET = 2**21, 2**26
 
 
 def relation_attention(
@@ -69,7 +69,8 @@ def _sum_over_pairs(q: Tensor, k: Tensor, mask: Tensor, eps: float) -> Tensor:
         pairs = ((q.unsqueeze(-2) + k.unsqueeze(-3)) * factor).exp_()
         return (mask.to(q.dtype).unsqueeze(-2) @ pairs).squeeze(-2)
 
-    rows = max(PAIR_BUDGET // max(k.numel(), 1), 1)
+    budget = CPU_PAIR_BUDGET if q.is_cpu else ACCELERATOR_PAIR_BUDGET
+    rows = max(budget // max(k.numel(), 1), 1)
     if rows >= q.size(-2):
         return piece(q, k, mask)
     masks = mask.expand(*mask.shape[:-2], q.size(-2), -1).split(rows, -2)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from normkit._options import check_float, check_int
-from normkit.attention.arithmetic import divide
+from normkit.attention.arithmetic import divide, in_float64
 from normkit.attention.call import Call, State, check_shape
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.engine import Masked, Streamed
@@ -17,6 +16,7 @@ from normkit.attention.multihead import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.precision import without_autocast
 from normkit.functional.statistics import upcast
+from normkit.nn.passes import Passes
 
 # The authors' fit of the variance of the log weights, as a line in that of the exponents.
 _SLOPE, _INTERCEPT = 0.14855178144710912, -0.35487039130661086
@@ -56,14 +56,14 @@ def log_normal_attention(
     call = Call(owner, query, key, value, attn_mask, is_causal, state)
     if is_causal and (query_std is None or key_std is None):
         raise OptionError(
-            f"{owner} would measure its deviations on future tokens. With is_causal, pass "
+            f"{owner} would measure standard deviations on future tokens. With is_causal, pass "
             "query_std and key_std, or use the layer, which keeps running estimates."
         )
     if query_std is None:
-        query_std = _deviation(query, None)
+        query_std = _std(query, None)
     if key_std is None:
         seen = None if call.mask is None else call.mask.any(-2).unsqueeze(-1)
-        key_std = _deviation(call.ready(call.key, None), seen)
+        key_std = _std(call.ready(call.key, None), seen)
     query_std, key_std = _given("query_std", query_std, call), _given("key_std", key_std, call)
     spread = (((query_std * key_std) ** 2 - _INTERCEPT) / (2 * _SLOPE)).sqrt()
     alpha, beta = divide(spread, query_std), divide(spread, key_std)
@@ -85,7 +85,7 @@ def log_normal_attention(
     return ((local + call.linear(formula)) / 2).to(query.dtype)
 
 
-def _deviation(x: Tensor, seen: Tensor | None) -> Tensor:
+def _std(x: Tensor, seen: Tensor | None) -> Tensor:
     """Return the standard deviation of all entries of the rows seen; zero if there is only one."""
     x = upcast(x.detach())
     if seen is None:
@@ -107,9 +107,9 @@ def _log_weights(q: Tensor, k: Tensor) -> Tensor:
 
     A query and a key may peak in different channels, so the products need float64's range.
     """
-    products = q.double().softmax(-1) @ k.double().softmax(-1).mT
+    products = in_float64(q).softmax(-1) @ in_float64(k).softmax(-1).mT
     logarithms = products.clamp_min(torch.finfo(torch.float64).tiny).log().to(q.dtype)
-    return logarithms + k.logsumexp(-1).unsqueeze(-2)
+    return logarithms.to(q.device) + k.logsumexp(-1).unsqueeze(-2)
 
 
 def _within_blocks(call: Call, size: int) -> Tensor:
@@ -135,16 +135,14 @@ def _within_blocks(call: Call, size: int) -> Tensor:
 
 
 class LogNormalCore(Core):
-    """Keeps running deviations of the queries and keys of real tokens, as BatchNorm would.
+    """Keeps running standard deviations of the queries and keys of real tokens.
 
     A training call reads them before it updates them, so no output depends on the future or on the
-    rest of its batch. Activation checkpointing repeats a call during backward, and gets those that
-    the latest call read: with several calls to one backward, set ``momentum=0`` under it.
+    rest of its batch. A call that activation checkpointing repeats reads what it read at first.
     """
 
     decides = ("query_std", "key_std")
     running_std: Tensor
-    last_read: Tensor
 
     def __init__(self, layout: Layout, *, momentum: float = 0.1, **options: Any) -> None:
         super().__init__(layout, **options)
@@ -152,31 +150,31 @@ class LogNormalCore(Core):
         if momentum > 1:
             raise OptionError(f"momentum must be from 0 to 1, but got {momentum}.")
         self.register_buffer("running_std", torch.ones(2, **layout.factory))
-        self.register_buffer("last_read", torch.ones(2, **layout.factory), persistent=False)
+        self._passes = Passes()
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.running_std)
 
     def forward(self, heads: Heads) -> Tensor:
-        deviations = self.running_std
+        stds = self.running_std
         if self.training and heads.state is None:
-            in_backward = not torch.compiler.is_compiling() and ModuleTracker().is_bw
-            if not in_backward:
-                self._track(heads)
-            deviations = self.last_read
-        query_std, key_std = deviations.clone()
+            this = self._passes.enter("log_normal attention", heads.x)
+            stds = this.once(lambda: self._track(heads))
+        query_std, key_std = stds.clone()
         tensors = heads.query, heads.key, heads.value
         return merge(self.attend(heads, *tensors, query_std=query_std, key_std=key_std))
 
-    def _track(self, heads: Heads) -> None:
+    def _track(self, heads: Heads) -> Tensor:
+        """Update the running estimates, and return them as they were."""
         mask = heads.attn_mask
         seen = None if mask is None else mask.any(-2).any(-2)[..., None, :, None]
-        measured = torch.stack([_deviation(heads.query, seen), _deviation(heads.key, seen)])
+        measured = torch.stack([_std(heads.query, seen), _std(heads.key, seen)])
         measured = measured.to(self.running_std.dtype)
         # A batch that overflowed, or is all padding, must not spoil the estimates for good.
         usable = measured.isfinite() & (measured > 0)
-        self.last_read.copy_(self.running_std)
-        self.running_std.lerp_(measured.where(usable, self.running_std), self.momentum)
+        before = self.running_std.clone()
+        self.running_std.lerp_(measured.where(usable, before), self.momentum)
+        return before
 
 
 register(

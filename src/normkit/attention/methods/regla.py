@@ -14,6 +14,8 @@ from normkit.attention.multihead import register
 from normkit.errors import InputError
 from normkit.functional.statistics import inverse_rms, upcast
 
+_LEAST_WEIGHT = 1e-30  # the gradient of a division by less could overflow float32
+
 
 def regla_attention(
     query: Tensor,
@@ -41,7 +43,9 @@ def regla_attention(
         gate: Shaped like ``query``, between 0 and 1.
         refine: Likewise.
         scale: By default ``1 / (e sqrt(channels (e² - 1)))``, for unit variance on normal inputs.
-        normalize: Divide each head's output by its root mean square, with ``eps`` under the root.
+        normalize: Divide each head's output by its root mean square, which cancels ``scale``.
+        eps: Added under that root. The output is first divided by the sum of its weights, so that
+            ``eps`` is weighed against the values, and not against features that may be tiny.
         attn_mask: For padding only. A hidden token neither writes nor forgets.
 
     Example:
@@ -67,8 +71,11 @@ def regla_attention(
         forget = visible.hide(torch.lerp(g * g, g * (2 - g), r), fill=1)
         peak, rescale = visible.maximum(k.amax(-1, keepdim=True))
         a, b = (q - q.amax(-1, keepdim=True)).exp(), visible.hide(k - peak).exp()
-        y = factor * visible.attend(a, b, v, forget * rescale)
-        return y * inverse_rms(y, eps) if normalize else y
+        if not normalize:
+            return factor * visible.attend(a, b, v, forget * rescale)
+        weighted, weights = visible.attend_and_sum(a, b, v, forget * rescale)
+        y = weighted / weights.clamp_min(_LEAST_WEIGHT)
+        return y * inverse_rms(y, eps)
 
     return call.linear(formula, gate, refine)
 
