@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import pydoc
+import re
 import typing
 
 import pytest
@@ -36,6 +37,24 @@ def test_public_classes_and_functions_are_pickled_under_a_public_name(package):
 def test_completion_offers_the_public_names_alone(package):
     assert [name for name in dir(package) if not name.startswith("__")] == sorted(package.__all__)
     assert pickle.loads(pickle.dumps(package)) is package
+
+
+@pytest.mark.parametrize(
+    ("function", "option"),
+    [(normkit.lab.search_evonorm, "candidates"), (normkit.terms.link_file, "encoder")],
+)
+def test_help_shows_the_options_that_a_function_hands_on(function, option):
+    assert option in inspect.signature(function).parameters
+    assert "**" not in str(inspect.signature(function))
+
+
+@for_packages
+def test_what_a_public_function_returns_is_public(package):
+    for name in package.__all__:
+        if inspect.isfunction(function := getattr(package, name)):
+            returned = repr(inspect.signature(function).return_annotation)
+            for path in re.findall(r"normkit\.[\w.]+", returned):
+                assert path.rpartition(".")[0] in {*PACKAGES, "normkit.catalog"}, name
 
 
 def test_the_compare_and_bench_of_the_lab_are_at_the_top():

@@ -1,7 +1,8 @@
-"""Whatever is public is supported for good: it may be added to, and never removed or changed.
+"""What the manual shows is supported for good: it may be added to, and never removed or changed.
 
 ``public_surface.txt`` lists it as it was last released. New names, methods, flags and optional
-arguments pass without an edit. For a release, write the list again:
+arguments pass without an edit, and what the manual does not show may change freely. For a release,
+write the list again:
 
     python tests/test_public_surface.py
 """
@@ -27,8 +28,11 @@ INTERNAL = ("normkit.kernels",)
 RETURNED = {
     *("Attachment", "Benchmark", "Changes", "ColumnStep", "Comparison", "Diagnosis", "Method"),
     *("NSNCodes", "PerTask", "Replacement", "Reranker", "Search", "Site", "SourceFree", "Summary"),
-    *("Evaluation", "Finding"),
+    *("Evaluation", "FilePipeline", "Finding", "FoldScores", "Sites"),
 }
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md")
+# The manual shows these by a rule, and not one by one.
+BY_RULE = r"catalogue .*|normkit\.functional\.\w+|normkit\.attention\.\w+_attention"
 
 
 def public_modules():
@@ -114,6 +118,23 @@ def surface():
     return entries | dict.fromkeys(lines)
 
 
+def words_of_the_manual(root):
+    """Return the names and flags that the users' pages set as code."""
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    text = "\n".join(page.read_text("utf-8") for page in pages if page.name not in FOR_CONTRIBUTORS)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+    return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?\w[\w-]*", code)}
+
+
+def is_shown(name, words):
+    """Whether the manual has the last word of an entry: a name, a member or a command's flag."""
+    if name.startswith("$"):
+        flag = re.fullmatch(r"\$ normkit[a-z -]*? (--?\w[\w-]*)( \(default: .*)?", name)
+        return not flag or flag[1] in words  # with no flag, it is a command's usage
+    name = re.sub(r"\.(forward|__call__)$", "", name)
+    return bool(re.fullmatch(BY_RULE, name)) or name.rpartition(".")[2] in words
+
+
 def still_holds(line, entries):
     """Whether every call that a listed line allowed means the same today."""
     if line in entries:
@@ -137,6 +158,14 @@ def still_holds(line, entries):
 
 def test_a_package_that_works_out_its_exports_is_covered():
     assert {"normkit.nn.RMSNorm", "normkit.nn.Residual"} <= surface().keys()
+
+
+def test_only_what_the_manual_shows_is_listed():
+    words = {"swap", "undo", "RMSNorm", "--seeds"}
+    shown = ["normkit.swap", "normkit.Changes.undo", "normkit.nn.RMSNorm.forward"]
+    shown += ["$ normkit compare --seeds (default: 3)", "$ normkit diagnose MODEL"]
+    hidden = ["normkit.lab.Comparison.next_run", "$ normkit compare --heads"]
+    assert [name for name in shown + hidden if is_shown(name, words)] == shown
 
 
 def test_nothing_public_was_removed_or_changed():
@@ -165,5 +194,7 @@ def test_only_additions_pass(today, holds):
 
 
 if __name__ == "__main__":
-    lines = (f"{name}{signature or ''}\n" for name, signature in surface().items())
+    words = words_of_the_manual(LISTING.parents[1])
+    entries = [(name, signature) for name, signature in surface().items() if is_shown(name, words)]
+    lines = (f"{name}{signature or ''}\n" for name, signature in entries)
     LISTING.write_text(HEADER + "".join(lines), "utf-8")

@@ -4,8 +4,15 @@ from typing import TYPE_CHECKING
 
 from normkit import _process  # noqa: F401 (it must see the process before any fork)
 from normkit._exports import publish
-from normkit.catalog import create, methods, register
-from normkit.errors import NormkitError
+from normkit.catalog import Method, Recipe, create, methods, register
+from normkit.errors import (
+    BackendError,
+    FileError,
+    InputError,
+    NormkitError,
+    OptionError,
+    RewriteError,
+)
 
 if TYPE_CHECKING:
     from normkit import (
@@ -20,6 +27,7 @@ if TYPE_CHECKING:
         retrieval,
         rewrite,
         scores,
+        tables,
         terms,
         text,
         weights,
@@ -34,8 +42,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackendError",
     "Changes",
+    "FileError",
+    "InputError",
+    "Method",
     "NormkitError",
+    "OptionError",
+    "Recipe",
+    "RewriteError",
     "accelerate",
     "adapt",
     "attach",
@@ -61,6 +76,7 @@ __all__ = [
     "save",
     "scores",
     "swap",
+    "tables",
     "terms",
     "text",
     "to_rmsnorm",

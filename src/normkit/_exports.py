@@ -6,11 +6,13 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from normkit.errors import NormkitError, plain_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def publish(package: str) -> None:
@@ -26,6 +28,23 @@ def publish(package: str) -> None:
     vars(module)["_homes"] = dict(_deferred_imports(module))
     module.__class__ = _Package
     _adopt(module)
+
+
+def shows_options_of(source: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Show in ``help`` and completion the options that a function hands on to ``source``."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        further = [
+            p.replace(kind=p.KEYWORD_ONLY)
+            for p in inspect.signature(source).parameters.values()
+            if p.name not in signature.parameters
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *further])
+        return function
+
+    return decorate
 
 
 class _Package(ModuleType):

@@ -209,11 +209,11 @@ def test_running_statistics_and_momentum_are_carried():
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
 
 
-def test_groups_that_do_not_divide_are_the_users_choice():
+def test_groups_that_the_user_chooses_must_divide():
     model = nn.Sequential(nn.BatchNorm2d(64), nn.Conv2d(64, 72, 1), nn.BatchNorm2d(72))
     before = snapshot(model)
     with pytest.raises(NormkitError, match=r"'2'.*72 channels.*32 groups"):
-        normkit.swap(model, "groupnorm")
+        normkit.swap(model, "groupnorm", num_groups=32)
     assert snapshot(model) == before
     normkit.swap(model, "groupnorm", num_groups=lambda site: site.dim // 8)
     assert (model[0].num_groups, model[2].num_groups) == (8, 9)

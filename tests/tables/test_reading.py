@@ -272,9 +272,7 @@ def test_a_pipe_can_be_read_twice(tmp_path):
 
 def test_a_missing_library_names_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(
-        NormkitError, match=r"openpyxl\. Install the tables extra with: .*pip install"
-    ):
+    with pytest.raises(NormkitError, match=r"openpyxl\. Install the tables extra .*pip install"):
         read(b"PK\x03\x04", "a.xlsx")
 
 

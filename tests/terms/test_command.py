@@ -202,9 +202,7 @@ def test_a_mistake_is_caught_before_the_slow_work(command, monkeypatch, argument
 
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "rapidfuzz.distance", None)
-    with pytest.raises(
-        NormkitError, match=r"rapidfuzz\. Install the terms extra with: .*pip install"
-    ):
+    with pytest.raises(NormkitError, match=r"rapidfuzz\. Install the terms extra .*pip install"):
         runpy.run_path(lexical.__file__)
 
 

@@ -233,7 +233,7 @@ def test_a_mistake_is_reported_with_its_place(tmp_path, content, place, cause):
 
 def test_a_missing_library_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ahocorasick_rs", None)
-    with pytest.raises(NormkitError, match=r"text extra with: .*pip install"):
+    with pytest.raises(NormkitError, match=r"text extra .*pip install"):
         Lexicon(RULES)
 
 

@@ -1,7 +1,7 @@
 """Finding and changing the norms of any model, with no code for a particular architecture."""
 
 from normkit._exports import publish
-from normkit._model.detect.sites import Site, find
+from normkit._model.detect.sites import Site, Sites, find
 from normkit.rewrite.accelerate import accelerate
 from normkit.rewrite.changes import Changes
 from normkit.rewrite.fold import fold
@@ -13,6 +13,7 @@ from normkit.rewrite.to_rmsnorm import to_rmsnorm
 __all__ = [
     "Changes",
     "Site",
+    "Sites",
     "accelerate",
     "add_branch_norms",
     "find",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from normkit.terms.linker import Linker
     from normkit.terms.results import Evaluation, Match
     from normkit.terms.search.encoders import DEFAULT_ENCODER
+    from normkit.terms.summary import Summary
     from normkit.terms.training.encoder import train_encoder
     from normkit.terms.training.reranker import train_reranker
 
@@ -20,6 +21,7 @@ __all__ = [
     "Linker",
     "Match",
     "Reranker",
+    "Summary",
     "link_file",
     "link_frame",
     "train_encoder",

@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from normkit._exports import shows_options_of
 from normkit._options import check_fraction, check_int
 from normkit.errors import FileError, InputError, OptionError
 from normkit.report.terminal import Progress
@@ -43,6 +44,7 @@ CACHED_MATCHES = 500_000
 _SHORT_TEXT = 100
 
 
+@shows_options_of(Linker)
 def link_file(
     path: File,
     output: File,

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from normkit.text.lexical.normalizer import LexicalNormalizer
     from normkit.text.lexical.pairs import read_token_pairs
     from normkit.text.lexicon.step import Command, Lexicon, Parsed
-    from normkit.text.pipeline_file import load_pipeline
+    from normkit.text.pipeline_file import FilePipeline, load_pipeline
     from normkit.text.scripts.folding import FoldScript
-    from normkit.text.scripts.noise import noisy_pairs
-    from normkit.text.scripts.scoring import score_folded
+    from normkit.text.scripts.noise import NoisyPair, noisy_pairs
+    from normkit.text.scripts.scoring import FoldScores, score_folded
     from normkit.text.spelling.step import SpellOut
 
 __all__ = [
@@ -27,12 +27,15 @@ __all__ = [
     "Command",
     "CoreferenceNormalizer",
     "Edit",
+    "FilePipeline",
+    "FoldScores",
     "FoldScript",
     "Keyphrase",
     "KeyphraseExtractor",
     "LexicalNormalizer",
     "Lexicon",
     "LightFilter",
+    "NoisyPair",
     "Normalized",
     "Parsed",
     "Pipeline",

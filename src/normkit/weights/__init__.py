@@ -8,7 +8,7 @@ from normkit.weights.lengths import weight_conditioning, weight_norm
 from normkit.weights.normalizer_free import NormalizerFreeBlock, ScaledActivation
 from normkit.weights.parametrizing import remove
 from normkit.weights.perceptrons import isometry_gap, orthogonal_mlp, self_normalizing_mlp
-from normkit.weights.propagation import signal_propagation
+from normkit.weights.propagation import Propagation, signal_propagation
 from normkit.weights.spectral import spectral_norm
 from normkit.weights.sphere import UnitEmbedding, UnitLinear
 from normkit.weights.standardization import scaled_weight_standardization, weight_standardization
@@ -19,6 +19,7 @@ __all__ = [
     "FixupBlock",
     "FixupHead",
     "NormalizerFreeBlock",
+    "Propagation",
     "ScaledActivation",
     "TargetVariance",
     "UnitEmbedding",

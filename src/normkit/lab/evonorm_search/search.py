@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from normkit._exports import shows_options_of
 from normkit.errors import FileError
 from normkit.lab.data.images import Images
 from normkit.lab.evonorm_search.breeding import propose
@@ -22,6 +23,7 @@ _WAY_OUT = "Choose another folder, or start this one afresh with overwrite=True.
 _MAY_CHANGE = ("candidates", "finalists")
 
 
+@shows_options_of(SearchSettings)
 def search_evonorm(
     data: str | os.PathLike[str],
     *,
