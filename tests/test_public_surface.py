@@ -130,7 +130,8 @@ def is_shown(name, words):
     """Whether the manual has the last word of an entry: a name, a member or a command's flag."""
     if name.startswith("$"):
         flag = re.fullmatch(r"\$ normkit[a-z -]*? (--?\w[\w-]*)( \(default: .*)?", name)
-        return not flag or flag[1] in words  # with no flag, it is a command's usage
+        # With no flag it is a command's usage. The manual may show a flag as its Python argument.
+        return not flag or not words.isdisjoint([flag[1], flag[1].lstrip("-").replace("-", "_")])
     name = re.sub(r"\.(forward|__call__)$", "", name)
     return bool(re.fullmatch(BY_RULE, name)) or name.rpartition(".")[2] in words
 
