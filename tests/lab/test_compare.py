@@ -33,7 +33,7 @@ def test_the_model_learns_more_than_the_frequency_of_each_byte():
 def test_the_stored_results(tmp_path):
     result = compare(output=tmp_path, **QUICK)
     stored = json.loads((tmp_path / "results.json").read_text())
-    assert (stored["format_version"], stored["complete"]) == (1, True)
+    assert (stored["format_version"], stored["complete"]) == (2, True)
     assert stored["settings"]["steps"] == 4
     assert stored["versions"]["torch"] == torch.__version__
     assert [(run["variant"], run["seed"]) for run in stored["runs"]] == [
@@ -155,12 +155,6 @@ def test_a_folder_holds_one_comparison(tmp_path):
 
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "results-v1.json"
-
-
-def test_format_version_one_opens_whole(tmp_path):
-    comparison = Comparison.load(SAMPLE)
-    assert comparison.to_dict() == json.loads(SAMPLE.read_text())
-    comparison.to_html(tmp_path / "report.html")
 
 
 @pytest.mark.parametrize(

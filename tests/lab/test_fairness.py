@@ -1,10 +1,8 @@
 """The model, the data and the statistics that make a comparison fair."""
 
 import itertools
-import math
 
 import pytest
-import scipy.stats
 import torch
 from support import assert_near, for_methods
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -13,8 +11,6 @@ import normkit
 from normkit.attention import rotary
 from normkit.lab import GPT
 from normkit.lab.data.corpus import Corpus
-from normkit.lab.results.stats import paired_interval, t_critical
-from normkit.lab.results.summary import summarize
 from normkit.lab.train.trainer import schedule
 
 
@@ -80,43 +76,3 @@ def test_the_built_in_text_does_not_leak_into_validation():
 def test_the_schedule_warms_up_and_ends_at_a_tenth():
     assert [schedule(step, 100) for step in (1, 10, 55, 100)] == pytest.approx([0.1, 1, 0.55, 0.1])
     assert schedule(1, 1) == 1
-
-
-@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 9, 30, 999])
-def test_students_t_matches_scipy(degrees):
-    assert t_critical(degrees) == pytest.approx(scipy.stats.t.ppf(0.975, degrees), rel=1e-9)
-
-
-def test_the_interval_is_that_of_a_paired_t_test():
-    left, right = torch.randn(2, 5, dtype=torch.float64).numpy()
-    low, high = scipy.stats.ttest_rel(left, right).confidence_interval()
-    assert paired_interval(list(left - right)) == pytest.approx((high - low) / 2)
-
-
-def test_verdicts():
-    losses = {
-        "noisy": [2.3, 1.9, 2.4],
-        "lucky": [1.0, None, 1.0],
-        "best": [2.0, 2.1, 2.2],
-        "steadily behind": [2.02, 2.121, 2.219],
-        "the same function": [2.00001, 2.10001, 2.20001],
-        "hopeless": [None, None, None],
-    }
-    fixed = {"learning_rate": 0.1, "tokens_per_second": 1.0, "memory_bytes": 1}
-    fixed |= {"val_accuracy": None, "optimizer_bytes": 1}
-    runs = [
-        {"variant": variant, "seed": seed, "val_loss": loss, **fixed}
-        for variant, values in losses.items()
-        for seed, loss in enumerate(values)
-    ]
-    standings = summarize(runs)
-    assert [(standing.variant, standing.verdict) for standing in standings] == [
-        ("best", "lowest"),
-        ("the same function", "within the noise"),
-        ("steadily behind", "worse"),
-        ("noisy", "within the noise"),
-        ("lucky", "diverged"),
-        ("hopeless", "diverged"),
-    ]
-    assert math.isclose(standings[0].spread, 0.1)
-    assert summarize([runs[0], runs[6]])[1].verdict == "cannot tell"

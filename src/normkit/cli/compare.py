@@ -138,8 +138,8 @@ def compare(
         time.sleep(0 if leads else _SECONDS_TO_BE_STOPPED)
         raise
     if leads:
-        notes = [*presentation.notes(comparison), f"Report: {output / REPORT_FILE}"]
-        terminal.show(presentation.table(comparison), notes)
+        report = f"Report: {output / REPORT_FILE}"
+        terminal.show_sections([*presentation.sections(comparison), report])
 
 
 def _refuse_stray_variants(paths: list[Path]) -> None:

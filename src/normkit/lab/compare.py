@@ -150,7 +150,8 @@ def _run_remaining(
     if comparison.finished:
         bar.say(f"Resuming: {len(comparison.finished)} of {planned} runs are done.")
     while entry := comparison.next_run():
-        done = len(comparison.finished)
+        done, planned = len(comparison.finished), comparison.planned
+        bar.update(done * settings.steps, str(entry), total=planned * settings.steps)
         label = f"[{done + 1}/{planned}] {entry}"
 
         def on_step(step: int, loss: float, done: int = done, label: str = label) -> None:

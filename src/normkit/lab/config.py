@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from normkit._variant import Variant
 from normkit.errors import OptionError, unknown
@@ -35,6 +35,11 @@ _CONFIGURED = ("placements", "attentions", "blocks", "width", "heads")  # by a t
 
 # These change how a comparison runs and not what it finds, so a resume may change them.
 _NOT_STORED = ("parallel", "checkpoint_seconds")
+
+
+class Size(NamedTuple):
+    blocks: int
+    width: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +147,18 @@ class Settings:
         if settings.is_from_transformers:  # even at the GPT's default, a size would mislead
             settings._refuse(name for name in _CONFIGURED if name in values)
         return settings
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return (self.steps,)
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [Size(self.blocks, self.width)]
+
+    @property
+    def is_task(self) -> bool:
+        return self.model == "task"
 
     @property
     def for_images(self) -> bool:

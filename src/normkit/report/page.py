@@ -53,9 +53,8 @@ def bullets(items: Iterable[str]) -> Html:
 
 def card(title: str, lines: Iterable[str], code: str) -> Html:
     body = "".join(map(paragraph, lines))
-    return Html(
-        f'<div class="card"><b>{_escape(title)}</b>{body}<p><code>{_escape(code)}</code></p></div>'
-    )
+    body += f"<p><code>{_escape(code)}</code></p>" if code else ""
+    return Html(f'<div class="card"><b>{_escape(title)}</b>{body}</div>')
 
 
 def folded(title: str, parts: Iterable[Html]) -> Html:

@@ -24,8 +24,13 @@ _STYLE: Any = {
     "grid.color": "#e6e9ee",
     "legend.frameon": False,
     "legend.fontsize": 9,
+    "lines.linewidth": 1.3,
 }
+_COLOURS = [f"C{index}" for index in range(10)]
+_MARKERS = "os^Dv<P>X*h"  # as colours alone do not tell ten lines apart
 _DASHES = ("-", "--", ":", "-.")
+_MOST_BANDS, _MOST_TICKS = 4, 8
+_LEGEND_CHARACTERS = 76  # in a row
 
 
 class Series(NamedTuple):
@@ -46,40 +51,48 @@ def lines(
     markers: bool = False,
     joined: bool = True,
 ) -> str:
-    """Draw one line a name. A name's colour follows its position, so plots agree."""
+    """Draw one line per name. A name's colour follows its position, so that plots agree.
+
+    Bands are left out among more than four lines, where they would hide each other.
+    """
+    labels = [_label(name) for name in series]
+    columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels), default=0) + 7))
     with matplotlib.rc_context(_STYLE):
-        figure, axes = _canvas(3.6)
+        figure, axes = _canvas(3.4 + 0.19 * math.ceil(len(labels) / columns))
         handles = []
         for index, (x, y, band) in enumerate(series.values()):
-            colour, dashes = f"C{index % 10}", _DASHES[index // 10 % len(_DASHES)] * joined
-            marker = "o" if markers or len(x) == 1 else None
+            cycle, position = divmod(index, len(_COLOURS))
+            colour, dashes = _COLOURS[position], _DASHES[cycle % len(_DASHES)] * joined
+            marker = _MARKERS[index % len(_MARKERS)] if markers or len(x) == 1 else None
             handles += axes.plot(x, y, color=colour, linestyle=dashes, marker=marker, markersize=4)
-            if band:
+            if band and len(series) <= _MOST_BANDS:
                 axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
         if log_x_ticks:
             axes.set_xlim(min(log_x_ticks) / 1.3, max(log_x_ticks) * 1.3)
             axes.set_xscale("log")
-            axes.set_xticks(log_x_ticks, [f"{tick:g}" for tick in log_x_ticks])
+            ticks = log_x_ticks[:: math.ceil(len(log_x_ticks) / _MOST_TICKS)]
+            axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
             axes.xaxis.set_minor_locator(NullLocator())
         elif all(isinstance(value, int) for one in series.values() for value in one.x):
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         if log_y:
             _use_log_y(axes, [value for one in series.values() for value in one.y])
-        axes.set(xlabel=x_label, ylabel=y_label)
-        figure.legend(handles, [_label(name) for name in series], loc="outside right upper")
+        axes.set(xlabel=_label(x_label, 60), ylabel=_label(y_label, 40))
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns)
         return _to_svg(figure)
 
 
-def dots(values: Mapping[str, Sequence[float]], *, x_label: str) -> str:
-    """Draw a row of dots for each name, with a bar at their mean."""
+def intervals(values: Mapping[str, tuple[float | None, float | None]], *, x_label: str) -> str:
+    """Draw each name's value and its ± interval in a row, in the colours that `lines` gives."""
     with matplotlib.rc_context(_STYLE):
-        figure, axes = _canvas(3.6)
-        for index, row in enumerate(values.values()):
-            axes.plot(row, [index] * len(row), "o", color=f"C{index % 10}", alpha=0.7)
-            if row:
-                axes.plot(sum(row) / len(row), index, "|", color="black", markersize=14)
+        figure, axes = _canvas(max(2.0, 0.9 + 0.32 * len(values)))
+        axes.axvline(0, color="#4a5568", linewidth=1)
+        for index, (value, error) in enumerate(values.values()):
+            if value is not None:
+                colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+                axes.errorbar(value, index, xerr=error, color=colour, marker=marker, capsize=3)
         axes.set_yticks(range(len(values)), [_label(name) for name in values])
-        axes.set(xlabel=x_label, ylim=(len(values) - 0.5, -0.5))
+        axes.set(xlabel=_label(x_label, 60), ylim=(len(values) - 0.5, -0.5))
         return _to_svg(figure)
 
 

@@ -124,8 +124,10 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def update(self, completed: int, description: str) -> None:
-        self._bar.update(self._task, completed=completed, description=printable(description))
+    def update(self, completed: int, description: str, *, total: int | None = None) -> None:
+        """Give ``total`` if the work has grown."""
+        text = printable(description)
+        self._bar.update(self._task, completed=completed, description=text, total=total)
         if not self._live and time.monotonic() - self._last_line > _LOG_SECONDS:
             task = self._bar.tasks[0]
             self.say(f"{task.percentage:.0f}% {description}" if task.total else description)

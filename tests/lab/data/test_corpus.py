@@ -148,7 +148,7 @@ def test_a_comparison_under_a_tokenizer(tmp_path, monkeypatch):
     assert sum(result.data["tokens"].values()) == len(tokenizer.encode(f"{TEXT.strip()}\n").ids)
     model = GPT("rmsnorm", blocks=1, width=16, vocabulary=400)
     assert result.runs[0]["parameters"] == sum(p.numel() for p in model.parameters())
-    assert "nats a token" in str(Comparison.load("out"))
+    assert "nats per token" in str(Comparison.load("out"))
     trained("gpt2", "setup/tokenizer.json", size=300)
     with pytest.raises(NormkitError, match="the text's tokens are different"):
         compare("text.txt", **settings)

@@ -45,7 +45,7 @@ def test_a_model_learns_the_classes(model, norm, shared, tmp_path):
     assert run["val_loss"] < math.log(2) / 2
     assert "model/peak" in run["curves"]
     assert "Images/s" in str(result)
-    assert "nats an image" in (tmp_path / "report.html").read_text()
+    assert "nats per image" in (tmp_path / "report.html").read_text()
     assert Comparison.load(tmp_path).to_dict() == result.to_dict()
 
 

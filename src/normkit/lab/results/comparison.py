@@ -1,102 +1,59 @@
-"""A comparison's results: which run comes next, which rate won, and the stored format."""
+"""What ``compare`` returns: its results, as text, as a page and as ``results.json``."""
 
 import dataclasses
 import json
-import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from normkit._files import write_atomically
-from normkit._storage import Format
+from normkit._storage import Document, Format
 from normkit.lab.config import Settings
-from normkit.lab.results import presentation, report_page
-from normkit.lab.results.run import Entry, Run, check_run
-from normkit.lab.results.summary import Standing, summarize
+from normkit.lab.results import presentation
+from normkit.lab.results.advice import Recommendation, recommend
+from normkit.lab.results.record import Record
+from normkit.lab.results.run import check_run
 from normkit.report import terminal
 
-FORMAT_VERSION = 1
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
-_FORMAT = Format(writer="normkit compare", version=FORMAT_VERSION, name=RESULTS_FILE)
 
 
-@dataclass(repr=False)
-class Comparison:
-    """The results of :func:`normkit.lab.compare`. It prints as a table.
+def _from_version_one(stored: Document) -> Document:
+    """Version 1 had one size, one length and fixed grids, and counted no spikes."""
+    settings = Settings.from_mapping(stored["settings"])
+    for run in (*stored["runs"], *stored["trials"]):
+        run |= {"blocks": settings.blocks, "width": settings.width, "shorter": [], "spikes": None}
+    for variant in stored["variants"].values():
+        if signature := variant.get("signature"):
+            variant["initial_loss"] = signature[1]  # on the first training batch
+    return stored | {"grids_are_final": True}
 
-    Every variant runs its whole grid of rates under seed 0. The rate with the lowest loss on the
-    tuning split then runs under the other seeds.
+
+_FORMAT = Format(
+    writer="normkit compare", version=2, name=RESULTS_FILE, migrations={1: _from_version_one}
+)
+
+
+class Comparison(Record):
+    """The results of :func:`normkit.compare`. They print as tables, and display in a notebook.
+
+    The advice is in :attr:`recommendation`, the table's rows in :attr:`standings`, and the runs
+    behind them in :attr:`runs` and :attr:`trials`.
     """
 
-    settings: Settings
-    data: dict[str, Any]
-    variants: dict[str, dict[str, Any]]
-    versions: dict[str, str]
-    notices: list[str] = field(default_factory=list)
-    finished: list[Run] = field(default_factory=list)
-    configuration: dict[str, Any] = field(default_factory=dict)  # of a transformers model
-
     @property
-    def runs(self) -> list[Run]:
-        """One run for each variant and seed, at the variant's chosen rate."""
-        return [
-            run
-            for variant, rate in self._chosen_rates().items()
-            for run in self.finished
-            if (run["variant"], run["learning_rate"]) == (variant, rate)
-        ]
-
-    @property
-    def trials(self) -> list[Run]:
-        """The runs at other rates, and those of a variant whose grid is unfinished."""
-        chosen = self._chosen_rates()
-        return [run for run in self.finished if run["learning_rate"] != chosen.get(run["variant"])]
-
-    @property
-    def standings(self) -> list[Standing]:
-        """The rows of the table, best first."""
-        return summarize(self.runs)
-
-    @property
-    def planned(self) -> int:
-        """How many runs the whole comparison takes."""
-        return sum(len(self.grid(name)) + self.settings.seeds - 1 for name in self.variants)
-
-    def grid(self, variant: str) -> list[float]:
-        """Return the learning rates that a variant is tuned on, rising."""
-        return self.variants[variant]["learning_rates"]
-
-    def next_run(self) -> Entry | None:
-        """Return the variant, seed and rate to run next, if any is left.
-
-        Variants take turns, so that a machine whose speed drifts favours none.
-        """
-        settings, chosen = self.settings, self._chosen_rates()
-        plan = [(name, 0, rate) for name in self.variants for rate in self.grid(name)]
-        plan.sort(key=lambda entry: self.grid(entry[0]).index(entry[2]))
-        plan += [(name, seed, chosen[name]) for seed in range(1, settings.seeds) for name in chosen]
-        done = {(run["variant"], run["seed"], run["learning_rate"]) for run in self.finished}
-        return next((Entry(*entry) for entry in plan if entry not in done), None)
-
-    def _chosen_rates(self) -> dict[str, float]:
-        def merit(run: Run) -> tuple[float, float]:  # if all diverge, the lowest rate stands
-            return math.inf if run["tune_loss"] is None else run["tune_loss"], run["learning_rate"]
-
-        chosen = {}
-        for variant in self.variants:
-            grid = [run for run in self.finished if run["variant"] == variant and run["seed"] == 0]
-            if len(grid) == len(self.grid(variant)):
-                chosen[variant] = min(grid, key=merit)["learning_rate"]
-        return chosen
+    def recommendation(self) -> Recommendation:
+        """Which variant to use, at what scale that holds, and the code that applies it."""
+        return recommend(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what ``results.json`` holds."""
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": _FORMAT.version,
             "complete": self.next_run() is None,
             "settings": self.settings.to_dict(),
+            "grids_are_final": self.grids_are_final,
             **({"configuration": self.configuration} if self.configuration else {}),
             "data": self.data,
             "variants": self.variants,
@@ -108,10 +65,13 @@ class Comparison:
         }
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
+        """Write the results as a file that :meth:`load` reads."""
         write_atomically(Path(path), json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the table and the plots as one self-contained page."""
+        """Write the recommendation, the tables and the plots as one self-contained page."""
+        from normkit.lab.results import report_page  # matplotlib takes a while to import
+
         write_atomically(Path(path), report_page.render(self))
 
     @classmethod
@@ -133,7 +93,13 @@ class Comparison:
             list(stored["notices"]),
             [check_run(run) for run in (*stored["runs"], *stored["trials"])],
             dict(stored.get("configuration", {})),
+            bool(stored["grids_are_final"]),
         )
 
     def __repr__(self) -> str:
-        return terminal.to_text(presentation.table(self), presentation.notes(self))
+        return terminal.sections_to_text(presentation.sections(self))
+
+    def _repr_html_(self) -> str:
+        from normkit.lab.results import report_page
+
+        return report_page.render_for_notebook(self)

@@ -1,4 +1,4 @@
-"""The output folder: one comparison at a time, resumed if it is the same one."""
+"""The output folder: one comparison at a time, which a later call resumes or adds to."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
@@ -15,9 +15,11 @@ from normkit.lab.config import Settings
 from normkit.lab.data.token_file import IDS_FILE, RECORD_FILE
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.comparison import REPORT_FILE, RESULTS_FILE, Comparison
+from normkit.lab.results.run import Run
 from normkit.lab.train.checkpoint import CHECKPOINT_FILE, PARTIAL_FILE
 
 _SCRATCH_FOLDER, _LOCK_FILE = "normkit-resume", ".lock"
+_VARIANT_SETTINGS = {"variants", "norms", "placements", "attentions", "optimizers"}
 _WAY_OUT = "Choose another folder, or start this one afresh with --overwrite."
 
 
@@ -84,7 +86,7 @@ class OutputFolder:
 
         def compare() -> None:
             if stored := self._load():
-                self._refuse(differences(stored.settings.to_dict(), settings.to_dict()))
+                self._refuse(_changed_settings(stored.settings, settings))
 
         self._team.led(compare)
 
@@ -141,39 +143,78 @@ class OutputFolder:
             )
 
     def _stored(self, fresh: Comparison) -> Comparison | None:
+        """Return ``fresh`` with the runs that the folder holds, if it holds any of its own."""
         if (stored := self._load()) is None:
             return None
-        self._refuse(_changed_conditions(stored, fresh) or _changed_variants(stored, fresh))
-        if stored.next_run():
-            notices = [
-                f"Resumed with {name} {version}, begun with {stored.versions.get(name)}."
-                for name, version in fresh.versions.items()
-                if stored.versions.get(name) != version
-            ]
-            stored.notices = list(dict.fromkeys([*stored.notices, *fresh.notices, *notices]))
-        return stored
+        names = {name: _present_name(name, stored, fresh) for name in stored.variants}
+        self._refuse(_changed_conditions(stored, fresh) or _changed_variants(stored, fresh, names))
+        finished = [{**run, "variant": names[run["variant"]]} for run in stored.finished]
+        resumed = dataclasses.replace(
+            fresh, finished=cast("list[Run]", finished), versions=stored.versions
+        )
+        if not resumed.next_run() and list(stored.variants) == list(fresh.variants):
+            return stored  # with its timings, so that the same command gives the same table
+        notices = [
+            f"Resumed with {name} {version}, begun with {stored.versions.get(name)}."
+            for name, version in fresh.versions.items()
+            if stored.versions.get(name) != version
+        ]
+        resumed.notices = list(dict.fromkeys([*stored.notices, *fresh.notices, *notices]))
+        return resumed
+
+
+def _present_name(name: str, stored: Comparison, fresh: Comparison) -> str | None:
+    """Find a stored variant among the new: beside other placements, ``dyt`` is ``dyt/pre``."""
+
+    def parts(variant: Mapping[str, Any]) -> list[str | None]:
+        return [variant.get(part) for part in ("norm", "placement", "attention", "optimizer")]
+
+    added = (new for new in fresh.variants if new not in stored.variants)
+    same = (new for new in added if parts(fresh.variants[new]) == parts(stored.variants[name]))
+    return name if name in fresh.variants else next(same, None)
+
+
+def _changed_settings(stored: Settings, now: Settings) -> list[str]:
+    """More seeds are no change, and variants are matched one by one."""
+    may_change = _VARIANT_SETTINGS | ({"seeds"} if now.seeds > stored.seeds else set())
+    before, after = (
+        {name: value for name, value in settings.to_dict().items() if name not in may_change}
+        for settings in (stored, now)
+    )
+    return differences(before, after)
 
 
 def _changed_conditions(stored: Comparison, fresh: Comparison) -> list[str]:
     settings = fresh.settings
-    changes = differences(stored.settings.to_dict(), settings.to_dict())
+    changes = _changed_settings(stored.settings, settings)
     if stored.settings.model == settings.model:
         inner = differences(stored.configuration, fresh.configuration)
         changes += [f"the model's {change}" for change in inner]
     if stored.data.get("sha256") != fresh.data["sha256"]:
-        text = "the text is" if settings.tokenizer is None else "the text's tokens are"
-        changes.append(f"{'the images are' if settings.for_images else text} different")
+        subject = "the text is" if settings.tokenizer is None else "the text's tokens are"
+        if settings.is_task or settings.for_images:
+            subject = "the task's data is" if settings.is_task else "the images are"
+        changes.append(f"{subject} different")
+    if stored.data.get("metric") != fresh.data.get("metric"):
+        changes.append("the metric is different")
     return changes
 
 
-def _changed_variants(stored: Comparison, fresh: Comparison) -> list[str]:
+def _changed_variants(
+    stored: Comparison, fresh: Comparison, names: Mapping[str, str | None]
+) -> list[str]:
     tolerance, changes = 1e-4 if fresh.settings.precision == "float32" else 2e-2, []
-    for name, variant in fresh.variants.items():
-        pairs = zip(stored.variants[name].get("signature", ()), variant["signature"], strict=False)
-        if not all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in pairs):
+    for old, name in names.items():
+        if name is None:
+            changes.append(f"it also compares {old}, which must stay among the variants")
+            continue
+        before, now = stored.variants[old], fresh.variants[name]
+        pairs = zip(before.get("signature", ()), now["signature"], strict=False)
+        is_same = all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in pairs)
+        if not is_same or before["optimizer"] != now["optimizer"]:
             changes.append(f"{name} now computes something else")
-        elif stored.grid(name) != fresh.grid(name):
-            changes.append(f"{name} now has another grid of rates")
+        elif before["learning_rates"] != now["learning_rates"]:
+            changes.append(f"{name} now has another grid of learning rates")
     return changes
 
 

@@ -1,142 +1,148 @@
-"""A comparison as a table, and in words."""
+"""A comparison as tables, with notes on how to read them."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
-
-from normkit.lab.config import Settings
+from normkit.lab.results.advice import decimals, listing, recommend
+from normkit.lab.results.record import Record
+from normkit.lab.results.summary import Standing
 from normkit.report.table import Table
+from normkit.report.terminal import Section
 
-if TYPE_CHECKING:
-    from normkit.lab.results.comparison import Comparison
-    from normkit.lab.results.summary import Standing
+Columns: TypeAlias = Mapping[str, Callable[[Standing], str]]
 
-_OVERLAP_WARNING, _EPOCHS_WARNING, _DRIFT_WARNING = 0.1, 10, 0.05
+_OVERLAP_WARNING, _EPOCHS_WARNING = 0.1, 10
+_TREND_TITLES = {"steps": "Longer", "blocks": "Deeper", "width": "Wider"}
+_WORD_COLUMNS = {"Variant", "Verdict", "Stability", *_TREND_TITLES.values()}
 
 
-def table(comparison: Comparison) -> Table:
+def sections(record: Record) -> list[Section]:
+    """Return all that a terminal shows: the recommendation, the tables and the notes."""
+    advice = recommend(record)
+    code = [f"    {advice.code}"] if advice.code else []
+    return [advice.headline, *code, *advice.details, *tables(record), *notes(record)]
+
+
+def tables(record: Record) -> list[Table]:
+    """Return the table of verdicts, and that of stability and cost."""
+    standings = record.standings
+    digits = decimals(standings)
+    both = (_verdict_columns(record, digits), _stability_and_cost_columns(record, digits))
+    return [_table(columns, standings) for columns in both if standings]
+
+
+def _table(columns: Columns, standings: Sequence[Standing]) -> Table:
+    cells = {title: [cell(row) for row in standings] for title, cell in columns.items()}
+    filled = {title: column for title, column in cells.items() if any(column)}
+    numeric = [place for place, title in enumerate(filled) if title not in _WORD_COLUMNS]
+    return Table(list(filled), list(zip(*filled.values(), strict=True)), numeric)
+
+
+def _verdict_columns(record: Record, digits: int) -> Columns:
+    def trend(axis: str) -> Callable[[Standing], str]:
+        return lambda row: row.trends.get(axis, "")
+
     columns: dict[str, Callable[[Standing], str]] = {
         "Variant": lambda row: row.variant,
-        "Val loss": lambda row: _plus_minus(row.val_loss, row.spread),
-        "Gap": lambda row: _plus_minus(row.gap, row.interval, sign="+"),
-        "Verdict": _verdict,
-        "Accuracy": lambda row: _plus_minus(row.accuracy, row.accuracy_spread),
-        "Rate": lambda row: f"{row.learning_rate:g}",
-        _speed(comparison): lambda row: f"{row.tokens_per_second:,.0f}",
-        "MiB": lambda row: f"{row.memory_bytes / 2**20:,.1f}",
-        "State bytes": lambda row: f"{row.optimizer_bytes:,}",
+        "Val loss": lambda row: _number(row.val_loss, f".{digits}f", row.spread),
+        "Gap": lambda row: _number(row.gap, f"+.{digits}f", row.interval),
+        "Verdict": lambda row: row.verdict + f" {row.diverged}/{row.seeds}" * bool(row.diverged),
+        **{title: trend(axis) for axis, title in _TREND_TITLES.items()},
+        "Equal time": lambda row: _number(row.loss_at_equal_time, f".{digits}f"),
     }
-    if not comparison.settings.for_images:
-        del columns["Accuracy"]
-    if comparison.settings.optimizers == Settings.optimizers:
-        del columns["State bytes"]
-    rows = [[cell(standing) for cell in columns.values()] for standing in comparison.standings]
-    numeric = [place for place, name in enumerate(columns) if name not in ("Variant", "Verdict")]
-    return Table(list(columns), rows, numeric)
+    if metric := record.data.get("metric"):
+        title = f"{metric['name']} {'↑' if metric['higher_is_better'] else '↓'}"
+        columns[title] = lambda row: _number(row.accuracy, "#.4g", row.accuracy_spread, ".2g")
+    elif record.settings.for_images:
+        columns["Accuracy"] = lambda row: _number(row.accuracy, ".3f", row.accuracy_spread)
+    return columns
 
 
-def _speed(comparison: Comparison) -> str:
-    return "Images/s" if comparison.settings.for_images else "Tokens/s"
+def _stability_and_cost_columns(record: Record, digits: int) -> Columns:
+    settings = record.settings
+
+    def highest(row: Standing) -> str:
+        is_last_tried = row.highest_learning_rate == record.grid(row.variant)[-1]
+        return "≥" * is_last_tried + _number(row.highest_learning_rate, "g")
+
+    def throughput(row: Standing) -> str:
+        per_step = settings.batch_size * (1 if settings.for_images else settings.context)
+        return f"{per_step / row.step_seconds if row.step_seconds else row.tokens_per_second:,.0f}"
+
+    columns: dict[str, Callable[[Standing], str]] = {
+        "Variant": lambda row: row.variant,
+        "Stability": lambda row: row.stability or "",
+        "Best LR": lambda row: f"{row.learning_rate:g}",
+        "Highest LR": highest,
+        "Sensitivity": lambda row: _number(row.sensitivity, f".{digits}f"),
+        "Spikes": lambda row: _number(row.spikes, ".2g"),
+    }
+    if settings.is_task:
+        columns["ms/step"] = lambda row: _number(
+            row.step_seconds and 1e3 * row.step_seconds, ",.1f"
+        )
+    else:
+        columns["Images/s" if settings.for_images else "Tokens/s"] = throughput
+    columns["MiB"] = lambda row: f"{row.memory_bytes / 2**20:,.1f}"
+    if {variant["optimizer"] for variant in record.variants.values()} - {"adamw", None}:
+        columns["State bytes"] = lambda row: f"{row.optimizer_bytes:,}"
+    return columns
 
 
-def loss_unit(comparison: Comparison) -> str:
-    return "nats an image" if comparison.settings.for_images else f"nats a {unit(comparison)}"
-
-
-def unit(comparison: Comparison) -> str:
-    return "byte" if comparison.settings.tokenizer is None else "token"
-
-
-def _plus_minus(value: float | None, error: float | None, sign: str = "") -> str:
+def _number(
+    value: float | None, spec: str, error: float | None = None, error_spec: str = ""
+) -> str:
     if value is None:
         return ""
-    return f"{value:{sign}.3f}" + ("" if error is None else f" ±{error:.3f}")
+    plus_minus = "" if error is None else f" ±{error:{error_spec or spec.lstrip('+')}}"
+    return f"{value:{spec}}{plus_minus}"
 
 
-def _verdict(standing: Standing) -> str:
-    if standing.diverged:
-        return f"diverged {standing.diverged}/{standing.seeds}"
-    return "within noise" if standing.verdict == "within the noise" else standing.verdict
-
-
-def _conclusion(comparison: Comparison) -> str:
-    standings = comparison.standings
-    if comparison.next_run():
-        return (
-            f"Unfinished: {len(comparison.finished)} of {comparison.planned} runs are done. "
-            "Run the same command to go on."
-        )
-    best = standings[0]
-    if best.diverged:
-        return "Every variant diverged on at least one seed. Try lower learning rates."
-    if len(standings) == 1:
-        return f"Only {best.variant} was run, so there is nothing to compare it with."
-    lowest = f"{best.variant} has the lowest validation loss"
-    if comparison.settings.seeds == 1:
-        return f"{lowest}, but one seed cannot tell a difference from noise. Use three or more."
-    tied = [standing.variant for standing in standings if standing.verdict == "within the noise"]
-    if tied:
-        return f"{lowest}, but its lead over {_listing(tied)} is within the noise."
-    if all(standing.diverged for standing in standings[1:]):
-        return f"{best.variant} is the only variant that never diverged."
-    return f"{lowest}, by more than the noise."
-
-
-def notes(comparison: Comparison) -> list[str]:
-    """Return the conclusion, how to read the table, and whatever should make a reader doubt it."""
+def notes(record: Record) -> list[str]:
+    """Return how to read the tables, and whatever should make a reader doubt them."""
     lines = [
-        _conclusion(comparison),
-        f"Val loss: {loss_unit(comparison)} ± its deviation over seeds. Gap: to the lowest, "
-        "paired by seed, ± its 95% interval. MiB: weights, gradients, optimizer state and saved "
-        "activations.",
+        f"Val loss: {loss_unit(record)}, ± the standard deviation over seeds. Gap: to the lowest, "
+        "± what noise would explain. Equal time: the loss in the fastest variant's training time. "
+        "Stability: against the lowest. Highest LR: the highest learning rate that still trains. "
+        "Sensitivity: the mean loss given up to learning rates above the best."
     ]
-    at_an_edge: dict[str, list[str]] = {}
-    for row in comparison.standings:
-        grid = comparison.grid(row.variant)
-        word = {grid[0]: "lowest", grid[-1]: "highest"}.get(row.learning_rate)
-        if word and len(grid) > 1 and row.val_loss is not None:
-            at_an_edge.setdefault(f"{word} rate, {row.learning_rate:g}", []).append(row.variant)
-    lines += [
-        f"{_listing(names)} did best at the grid's {edge}. A wider grid may change the result."
-        for edge, names in at_an_edge.items()
-    ]
-    speeds = [
-        [run["tokens_per_second"] for run in comparison.finished if run["variant"] == name]
-        for name in comparison.variants
-    ]
-    drift = max((max(values) / min(values) - 1 for values in speeds if values), default=0)
-    if drift > _DRIFT_WARNING:
+    unfused = [name for name, variant in record.variants.items() if not variant.get("fused", True)]
+    if unfused and record.settings.model not in ("resnet", "task"):
+        lines.append(f"{listing(unfused)} ran without a fully fused kernel, which costs speed.")
+    return [*lines, *_doubts_about_data(record), *record.data["notices"], *record.notices]
+
+
+def _doubts_about_data(record: Record) -> list[str]:
+    settings, overlap, lines = record.settings, record.data["overlap"], []
+    is_text = not (settings.for_images or settings.is_task)
+    what, repeated = ("text", "passages") if is_text else ("data", f"{unit(record)}s")
+    if (overlap or 0) > _OVERLAP_WARNING:
         lines.append(
-            f"One variant's speed varied by {drift:.0%} from run to run, so smaller differences "
-            f"in {_speed(comparison)} are the machine's."
+            f"About {overlap:.0%} of the validation {what} also stands in the training split, so "
+            f"the losses reward memorizing. Remove repeated {repeated}."
         )
-    unfused = [name for name in comparison.variants if not comparison.variants[name]["fused"]]
-    if unfused and comparison.settings.model != "resnet":
-        lines.append(f"{_listing(unfused)} ran without a fully fused kernel, which costs speed.")
-    return [*lines, *_doubts_about_data(comparison), *comparison.notices]
+    if not settings.is_task:  # a task's loader decides how many examples a step takes
+        targets = settings.batch_size * (settings.context if is_text else 1)
+        epochs = settings.steps * targets / (split_sizes(record)["train"] or 1)
+        if epochs > _EPOCHS_WARNING:
+            lines.append(
+                f"A run reads the training {what} {epochs:,.0f} times over, and may overfit it."
+            )
+    return lines
 
 
-def _doubts_about_data(comparison: Comparison) -> list[str]:
-    settings, data, lines = comparison.settings, comparison.data, []
-    what, unit = ("data", "images") if settings.for_images else ("text", "passages")
-    if data["overlap"] > _OVERLAP_WARNING:
-        lines.append(
-            f"About {data['overlap']:.0%} of the validation {what} also stands in the training "
-            f"split, so the losses reward memorizing. Remove repeated {unit}."
-        )
-    targets = settings.batch_size * (1 if settings.for_images else settings.context)
-    epochs = settings.steps * targets / sizes(comparison)["train"]
-    if epochs > _EPOCHS_WARNING:
-        lines.append(
-            f"A run reads the training {what} {epochs:,.0f} times over, and may overfit it."
-        )
-    return [*lines, *data["notices"]]
+def unit(record: Record) -> str:
+    """Return what the data is counted in."""
+    settings = record.settings
+    if settings.is_task or settings.for_images:
+        return "example" if settings.is_task else "image"
+    return "byte" if settings.tokenizer is None else "token"
 
 
-def sizes(comparison: Comparison) -> dict[str, int]:
-    return comparison.data["images" if comparison.settings.for_images else "tokens"]
+def loss_unit(record: Record) -> str:
+    return "the task's loss" if record.settings.is_task else f"nats per {unit(record)}"
 
 
-def _listing(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+def split_sizes(record: Record) -> dict[str, int | None]:
+    """A task's loader may not know its length."""
+    return record.data[f"{unit(record).replace('byte', 'token')}s"]  # type: ignore[no-any-return]

@@ -1,114 +1,117 @@
-"""A comparison as one self-contained page."""
-
-from __future__ import annotations
+"""A comparison as one self-contained page, or as a notebook's output."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
-from normkit.lab.results import presentation, signal_plots
-from normkit.report import page
+import numpy as np
+
+from normkit.lab.results import presentation
+from normkit.lab.results.advice import recommend
+from normkit.lab.results.record import Record
+from normkit.lab.results.run import BY_BLOCK, BY_STEP, Run
+from normkit.lab.results.summary import gaps_by_seed
+from normkit.report import page, plots
+from normkit.report.plots import Series
 from normkit.report.table import Table
 
-if TYPE_CHECKING:
-    from normkit.lab.results.comparison import Comparison
-    from normkit.lab.results.run import Run
-    from normkit.report.plots import Series
-
-_MOST_TICKS = 7
+_TITLE = "Comparison of norms"
 
 
-def render(comparison: Comparison) -> str:
-    settings, data = comparison.settings, comparison.data
-    headline, *remarks = presentation.notes(comparison)
-    recipes = [
-        [name, comparison.variants[name]["recipe"] or "the defaults"]
-        for name in comparison.variants
-    ]
-    sizes = [f"{count:,} {split}" for split, count in presentation.sizes(comparison).items()]
-    if settings.for_images:
-        facts = {"folder": data["sources"], "images": sizes, "classes": len(data["classes"])}
-    else:
-        facts = {"text": data["sources"], f"{presentation.unit(comparison)}s": sizes}
-    facts |= settings.to_dict()
-    facts["learning_rates"] = facts["learning_rates"] or "each optimizer's own"
-    if comparison.configuration:
-        facts["configuration"] = [f"{k} {v}" for k, v in comparison.configuration.items()]
-    facts["versions"] = [f"{name} {version}" for name, version in comparison.versions.items()]
-    rows = [
-        [name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)]
-        for name, value in facts.items()
-    ]
+def render(record: Record) -> str:
     parts = [
-        page.paragraph(headline),
-        page.table(presentation.table(comparison)),
-        page.bullets([*remarks, "Small, short runs say little about large models."]),
-        page.heading("Plots"),
-        page.figures(_figures(comparison)),
-        *_signal_section(comparison),
-        page.heading("Recipes"),
-        page.paragraph("Options in a variant's name override its recipe."),
-        page.table(Table(["Variant", "Set up with"], recipes)),
-        page.heading("Settings"),
-        page.table(Table(["Setting", "Value"], rows)),
+        *_findings(record),
+        page.heading("Training"),
+        page.figures(_training_figures(record)),
+        *_signal_section(record),
+        *_setup_sections(record),
     ]
-    if skipped := data.get("skipped"):
-        listed = Table(["File", "Cause"], list(skipped.items()))
-        parts += [page.heading("Skipped files"), page.table(listed)]
-    return page.document("Comparison of norms", parts)
+    return page.document(_TITLE, parts)
 
 
-def _figures(comparison: Comparison) -> dict[str, str]:
-    from normkit.report import plots  # matplotlib takes a while to import
+def render_for_notebook(record: Record) -> str:
+    return page.fragment(_TITLE, _findings(record))
 
-    names = [standing.variant for standing in comparison.standings]
-    runs = comparison.runs
-    sound = {
-        name: [run for run in runs if run["variant"] == name and not run["diverged"]]
-        for name in names
+
+def _findings(record: Record) -> list[page.Html]:
+    advice = recommend(record)
+    return [
+        page.card(advice.headline, advice.details, advice.code),
+        *map(page.table, presentation.tables(record)),
+        page.bullets(presentation.notes(record)),
+        page.figures(_verdict_figures(record) if record.runs else {}),
+    ]
+
+
+def _verdict_figures(record: Record) -> dict[str, str]:
+    standings = record.standings
+    names, leader = [row.variant for row in standings], standings[0].variant
+    gap_label = f"gap to {leader}"
+    gaps = {
+        row.variant: (0 if row.variant == leader else row.gap, row.interval) for row in standings
     }
-    rates = sorted({rate for name in comparison.variants for rate in comparison.grid(name)})
-    ticks = rates[:: -(-len(rates) // _MOST_TICKS)]
-    tuning = {
-        (run["variant"], run["learning_rate"]): run["tune_loss"]
-        for run in comparison.finished
-        if run["seed"] == 0 and run["tune_loss"] is not None
-    }
-
-    def over_steps(curve: str, label: str) -> str:
-        series = {name: _mean_curve(sound[name], curve) for name in names}
-        return plots.lines(series, x_label="step", y_label=label, markers=curve == "val_loss")
-
-    losses = {name: [run["val_loss"] or 0.0 for run in sound[name]] for name in names}
-    grids = {
-        name: plots.Series(
-            comparison.grid(name), [tuning.get((name, r), math.nan) for r in comparison.grid(name)]
+    figures = {
+        "The final gap, with a bar for what noise would explain.": plots.intervals(
+            gaps, x_label=f"{gap_label} ({presentation.loss_unit(record)})"
         )
-        for name in names
     }
-    banded = "the mean over seeds, and their range. Diverged runs are left out."
-    return {
-        "Final validation loss: a dot for each seed, and a bar at the mean.": plots.dots(
-            losses, x_label=f"validation loss ({presentation.loss_unit(comparison)})"
-        ),
-        "The choice of rate, on the tuning split. A missing point diverged.": plots.lines(
-            grids, x_label="learning rate", y_label="tuning loss", log_x_ticks=ticks, markers=True
-        ),
-        f"Training loss: {banded}": over_steps("train_loss", "training loss"),
-        f"Validation loss: {banded}": over_steps("val_loss", "validation loss"),
-        f"Gradient norm before clipping: {banded}": over_steps("gradient_norm", "gradient norm"),
-    }
-
-
-def _signal_section(comparison: Comparison) -> list[page.Html]:
-    def lines(curve: str) -> dict[str, Series]:
-        runs = [run for run in comparison.runs if curve in run["curves"] and not run["diverged"]]
-        return {
-            name: _mean_curve([run for run in runs if run["variant"] == name], curve)
-            for name in (standing.variant for standing in comparison.standings)
+    along = {name: record.losses_along(name) for name in names}
+    for axis, leaders in along[leader].items():
+        series = {
+            name: _mean_and_range(
+                list(leaders),
+                [gaps_by_seed(along[name][axis][x], leaders[x]).values() for x in leaders],
+            )
+            for name in names
         }
+        if len(names) > 1 and all(leaders.values()):
+            figures[f"The gap against {axis}. A falling line is catching up."] = plots.lines(
+                series, x_label=axis, y_label=gap_label, log_x_ticks=list(leaders), markers=True
+            )
+    return figures | _learning_rate_figure(record, names)
 
-    figures = signal_plots.figures(lines)
+
+def _learning_rate_figure(record: Record, names: Sequence[str]) -> dict[str, str]:
+    series = {}
+    for name in names:
+        sweep = record.sweep(name)
+        losses = [sweep.losses.get(rate, math.inf) for rate in sweep.grid]
+        series[name] = Series(sweep.grid, [v if math.isfinite(v) else math.nan for v in losses])
+    rates = sorted({rate for line in series.values() for rate in line.x})
+    caption = "The sweep of learning rates. A flat line is stable, and a missing point diverged."
+    figure = plots.lines(
+        series, x_label="learning rate", y_label="tuning loss", log_x_ticks=rates, markers=True
+    )
+    return {caption: figure}
+
+
+def _training_figures(record: Record) -> dict[str, str]:
+    runs = _sound_runs(record)
+    captions = {
+        "train_loss": ("training loss", "Training loss"),
+        "val_loss": ("validation loss", "Validation loss"),
+        "gradient_norm": ("gradient norm", "Gradient norm before clipping"),
+    }
+    return {
+        f"{caption}: the mean over the seeds that did not diverge.": plots.lines(
+            _mean_curves(runs, curve),
+            x_label="step",
+            y_label=label,
+            log_y=curve == "gradient_norm",
+            markers=curve == "val_loss",
+        )
+        for curve, (label, caption) in captions.items()
+    }
+
+
+def _signal_section(record: Record) -> list[page.Html]:
+    runs, figures = _sound_runs(record), {}
+    for scope, x_label, measures in (("block", "block", BY_BLOCK), ("model", "step", BY_STEP)):
+        for key, (y_label, caption) in measures.items():
+            series = _mean_curves(runs, f"{scope}/{key}")
+            if any(line.x for line in series.values()):
+                figures[f"{caption}."] = plots.lines(
+                    series, x_label=x_label, y_label=y_label, log_y=key != "mean", markers=True
+                )
     explanation = (
         "Measured on a training batch, in eval mode: by block at the last step, and by step at "
         "each validation. Fluctuations are those of the median channel at a norm's input, averaged "
@@ -118,13 +121,60 @@ def _signal_section(comparison: Comparison) -> list[page.Html]:
     return parts if figures else []
 
 
-def _mean_curve(runs: Sequence[Run], curve: str) -> Series:
-    import numpy as np
+def _setup_sections(record: Record) -> list[page.Html]:
+    settings, data = record.settings, record.data
+    recipes = [
+        [name, variant["recipe"] or "the defaults", variant.get("apply") or ""]
+        for name, variant in record.variants.items()
+    ]
+    sizes = presentation.split_sizes(record).items()
+    facts = {
+        "data": data["sources"],
+        f"{presentation.unit(record)}s": [f"{count:,} {split}" for split, count in sizes if count],
+        "classes": len(data.get("classes", ())) or None,
+        **settings.to_dict(),
+        "learning_rates": list(settings.learning_rates) or "searched for each variant",
+        "configuration": [f"{name} {value}" for name, value in record.configuration.items()],
+        "versions": [f"{name} {version}" for name, version in record.versions.items()],
+    }
+    rows = [
+        [name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)]
+        for name, value in facts.items()
+        if value not in (None, [])
+    ]
+    parts = [
+        page.heading("Recipes"),
+        page.paragraph("Options in a variant's name override its recipe."),
+        page.table(Table(["Variant", "Set up with", "Code"], recipes)),
+        page.heading("Settings"),
+        page.table(Table(["Setting", "Value"], rows)),
+    ]
+    if skipped := data.get("skipped"):
+        listed = Table(["File", "Cause"], list(skipped.items()))
+        parts += [page.heading("Skipped files"), page.table(listed)]
+    return parts
 
-    from normkit.report.plots import Series
 
-    if not runs:
-        return Series([], [])
-    values = np.array([run["curves"][curve]["value"] for run in runs], dtype=float)
-    band = (values.min(0).tolist(), values.max(0).tolist())
-    return Series(runs[0]["curves"][curve]["step"], values.mean(0).tolist(), band)
+def _sound_runs(record: Record) -> dict[str, list[Run]]:
+    """Group the runs that did not diverge in the table's order, which decides the colours."""
+    runs = [run for run in record.runs if not run["diverged"]]
+    names = [row.variant for row in record.standings]
+    return {name: [run for run in runs if run["variant"] == name] for name in names}
+
+
+def _mean_curves(runs: Mapping[str, Sequence[Run]], curve: str) -> dict[str, Series]:
+    series = {}
+    for name, own in runs.items():
+        points: dict[int, list[float]] = {}
+        for stored in (run["curves"][curve] for run in own if curve in run["curves"]):
+            for step, value in zip(stored["step"], stored["value"], strict=True):
+                points.setdefault(step, []).append(math.nan if value is None else value)
+        steps = sorted(points)
+        series[name] = _mean_and_range(steps, [points[step] for step in steps])
+    return series
+
+
+def _mean_and_range(x: Sequence[float], samples: Iterable[Iterable[float]]) -> Series:
+    columns = [np.array(list(sample) or [math.nan]) for sample in samples]
+    band = [float(column.min()) for column in columns], [float(column.max()) for column in columns]
+    return Series(x, [float(column.mean()) for column in columns], band)

@@ -1,7 +1,25 @@
 """A run: which one, and its result exactly as ``results.json`` stores it."""
 
 import math
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, TypedDict
+
+# The measures of the signal that a run keeps as curves, each with its axis and its caption.
+BY_BLOCK = {
+    "variance": ("variance", "The residual stream's variance after each block"),
+    "mean": ("mean", "The residual stream's mean"),
+    "branch_ratio": ("branch / skip", "Each block's largest branch against its skip, in rms"),
+    "angular_distance": ("angular distance", "How far each block turns the last token"),
+    "influence": ("influence", "Each block's influence. Near zero, it does little"),
+    "entropy": ("nats", "The entropy of attention's weights, where it has a softmax"),
+    "gradient_norm": ("gradient norm", "Each block's gradient, before clipping"),
+}
+BY_STEP = {
+    "peak": ("magnitude", "The residual stream's largest value"),
+    "mean_fluctuation": ("standard deviations", "How much a channel's mean varies between batches"),
+    "variance_fluctuation": ("relative deviation", "How much its variance does"),
+    "mean_square_fluctuation": ("relative deviation", "How much its mean square does"),
+}
 
 
 class Entry(NamedTuple):
@@ -10,9 +28,15 @@ class Entry(NamedTuple):
     variant: str
     seed: int
     learning_rate: float
+    blocks: int
+    width: int
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> Self:
+        return cls(*(run[name] for name in cls._fields))
 
     def __str__(self) -> str:
-        return f"{self.variant}, seed {self.seed}, rate {self.learning_rate:g}"
+        return f"{self.variant}, seed {self.seed}, learning rate {self.learning_rate:g}"
 
 
 class Curve(TypedDict):
@@ -20,16 +44,27 @@ class Curve(TypedDict):
     value: list[float | None]  # None where it was not finite
 
 
+class Stage(TypedDict):
+    """The end of a cool-down that branched off a longer run."""
+
+    steps: int
+    val_loss: float | None
+
+
 class Run(TypedDict):
     variant: str
     seed: int
     learning_rate: float
+    blocks: int
+    width: int
     val_loss: float | None
     tune_loss: float | None
-    val_accuracy: float | None
+    val_accuracy: float | None  # or the task's own metric
     diverged: bool
     steps: int
-    tokens_per_second: float  # an image counts as one token
+    shorter: list[Stage]
+    spikes: int | None  # None in runs that version 1 stored
+    tokens_per_second: float  # an image, or a task's example, counts as one token
     parameters: int
     memory_bytes: int
     activation_bytes: int
@@ -44,12 +79,18 @@ def storable(*values: float | None) -> list[float | None]:
 
 def check_run(stored: Any) -> Run:
     """Return a run read from a file. If it lacks a part, raise ``KeyError`` or ``TypeError``."""
-    for name, kind in Run.__annotations__.items():
-        if name != "curves" and not isinstance(stored[name], kind):
-            raise TypeError(f"a run has the {name} {stored[name]!r}")
+    _check_fields(stored, Run)
+    for stage in stored["shorter"]:
+        _check_fields(stage, Stage)
     for name in ("train_loss", "gradient_norm", "val_loss", *stored["curves"]):
         steps, values = stored["curves"][name]["step"], stored["curves"][name]["value"]
         numeric = all(isinstance(number, int | float | None) for number in (*steps, *values))
         if len(steps) != len(values) or not numeric:
             raise TypeError(f"a run has a broken {name} curve")
     return stored
+
+
+def _check_fields(stored: Any, record: type) -> None:
+    for name, kind in record.__annotations__.items():
+        if name not in ("curves", "shorter") and not isinstance(stored[name], kind):
+            raise TypeError(f"a run has the {name} {stored[name]!r}")

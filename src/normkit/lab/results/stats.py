@@ -1,47 +1,95 @@
-"""Telling a difference between two variants from the noise of seeds."""
+"""Telling a difference between variants from the noise of seeds."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_SEEDS = 100
+
+# A quantile of the studentized range takes a numerical integration, so degrees of freedom are
+# rounded down to one of these, and each is computed once.
+_DEGREES = (1, 2, 3, 4, 6, 8, 12, 20, 60)
+
+
+class Noise(NamedTuple):
+    """The noise in the gap between two variants of a comparison.
+
+    Attributes:
+        variance: That of the gap under one seed.
+        degrees_per_seed: The degrees of freedom that each seed after the first adds to it.
+        variants: How many variants were compared, as any two might have ended up as this pair.
+    """
+
+    variance: float
+    degrees_per_seed: float
+    variants: int
+
+    def margin(self, seeds: int) -> float:
+        """Return the largest mean gap over this many seeds that noise would explain."""
+        degrees = max(d for d in _DEGREES if d <= self.degrees_per_seed * (seeds - 1) + 1e-9)
+        return _critical_value(self.variants, degrees) * math.sqrt(self.variance / seeds)
+
+    def seeds_to_settle(self, gap: float, seeds: int) -> int | None:
+        """Return how many more seeds bring the margin below ``gap``, if the gap stays as it is."""
+        enough = (total for total in range(seeds + 1, MOST_SEEDS + 1) if self.margin(total) < gap)
+        return next((total - seeds for total in enough), None)
+
+
+def noise_of_gap(losses: NDArray[np.float64], row: int, rival: int = 0) -> Noise:
+    """Estimate the noise in the gap between two rows of a table of losses.
+
+    This is Tukey's test of all pairs with the seeds as blocks, changed for unequal variances:
+
+    - The variance is the larger of the pooled one and the pair's own.
+    - The pool's degrees of freedom are Satterthwaite's, so they fall to those of a paired t-test
+      where one variant has most of the noise.
+    - The pool leaves out the rows below the pair if that narrows the margin, so that one erratic
+      variant at the bottom does not hide every gap above it.
+
+    Args:
+        losses: Of shape ``(variants, seeds)``, with the best variant first and at least two seeds.
+        row: The variant to judge.
+        rival: A variant above it.
+    """
+    variants, seeds = losses.shape
+    own_variance = float(np.var(losses[row] - losses[rival], ddof=1))
+
+    def pooled(count: int) -> Noise:
+        residuals = losses[:count] - losses[:count].mean(1, keepdims=True)
+        squares = np.square(residuals - residuals.mean(0)).sum(1)
+        total = float(squares.sum())
+        variance = 2 * total / ((count - 1) * (seeds - 1))
+        effective_count = 1 / float(np.square(squares / total).sum()) if total else count
+        degrees = max(1, effective_count * (count - 1) / count)
+        return Noise(max(variance, own_variance), degrees, variants)
+
+    return min(pooled(row + 1), pooled(variants), key=lambda noise: noise.margin(seeds))
+
+
+@functools.cache
+def _critical_value(variants: int, degrees: int) -> float:
+    from scipy.stats import studentized_range  # scipy.stats takes a second to import
+
+    # Unequal variances can double the test's rate of false verdicts, and more so among more
+    # variants. At these levels it stays under 5% in benchmarks/false_verdicts.py.
+    level = max(0.02, 0.08 / variants)
+    return float(studentized_range.isf(level, variants, degrees)) / math.sqrt(2)
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Return the standard error of the mean, which is infinite for a single value."""
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
 
 
 def paired_interval(differences: Sequence[float]) -> float | None:
-    """Return half the width of the 95% interval for the mean of per-seed differences.
+    """Return half the width of Student's 95% interval for one pair that was named beforehand."""
+    from scipy.stats import t
 
-    Two variants under one seed see the same batches from the same start, so their runs pair up.
-    One pair gives no interval.
-    """
-    count = len(differences)
-    if count < 2:
+    if len(differences) < 2:
         return None
-    return t_critical(count - 1) * statistics.stdev(differences) / math.sqrt(count)
-
-
-def t_critical(degrees: int, coverage: float = 0.95) -> float:
-    """Return the ``t`` with ``P(|T| < t) = coverage`` under Student's distribution.
-
-    >>> round(t_critical(2), 3)
-    4.303
-    """
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _covered(angle, degrees) < coverage else (low, angle)
-    return math.sqrt(degrees) * math.tan(low)
-
-
-def _covered(angle: float, degrees: int) -> float:
-    """``P(|T| < sqrt(degrees) tan(angle))``.
-
-    In the angle the density is proportional to ``cos^(degrees - 1)``, and integrating that by
-    parts steps the degrees up by two.
-    """
-    sin, cos = math.sin(angle), math.cos(angle)
-    if degrees % 2:
-        first, probability, term = 1, 2 * angle / math.pi, 2 * sin * cos / math.pi
-    else:
-        first, probability, term = 2, sin, sin * cos * cos / 2
-    for current in range(first, degrees, 2):
-        probability += term
-        term *= cos * cos * (current + 1) / (current + 2)
-    return probability
+    return float(t.ppf(0.975, len(differences) - 1)) * standard_error(differences)

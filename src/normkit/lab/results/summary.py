@@ -1,29 +1,57 @@
-"""From runs to one standing a variant."""
+"""From runs to one standing per variant: its gap, its trends and its verdicts."""
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
 
 from normkit.lab.results.run import Run
-from normkit.lab.results.stats import paired_interval
+from normkit.lab.results.stats import Noise, noise_of_gap, standard_error
+from normkit.lab.results.sweep import Stability
 
-# In nats. A smaller gap can be steady over seeds and still be nothing but rounding.
-SMALLEST_GAP = 0.001
+BySeed: TypeAlias = Mapping[int, float]
+
+# Fractions of the lowest loss, of the gap, and of the progress from the untrained loss.
+_SMALLEST_GAP = 0.0005  # a smaller gap can be steady over seeds and still be nothing but rounding
+_SMALLEST_TREND = 0.1
+_SMALLEST_SENSITIVITY = 0.02
 
 
 @dataclass(frozen=True)
 class Standing:
-    """How one variant did, at its chosen learning rate.
+    """How one variant did at its chosen learning rate, in the longest runs of the largest model.
 
     Attributes:
+        variant: Its name.
+        learning_rate: The one that did best on the tuning split.
+        seeds: How many seeds were run.
+        diverged: How many of them diverged.
         val_loss: The mean over the seeds that did not diverge.
         spread: Their sample standard deviation.
-        accuracy, accuracy_spread: Likewise, for the share of targets predicted right.
-        gap: The mean of this variant's loss minus the best variant's, seed by seed.
-        interval: Half the width of the gap's 95% interval.
-        verdict: ``"lowest"``, ``"worse"``, ``"within the noise"``, ``"cannot tell"`` (a single
-            pair of runs) or ``"diverged"`` (on any seed).
+        accuracy: The mean fraction of targets predicted right, or the mean of a task's metric.
+        accuracy_spread: Its sample standard deviation.
+        gap: The mean of this variant's loss minus the lowest variant's, seed by seed.
+        interval: The largest gap that noise would explain, allowing for the number of variants.
+        verdict: ``"lowest"``, ``"within noise"``, ``"worse"``, ``"cannot tell"`` or ``"diverged"``
+            (on any seed). A gap beyond the noise that may not last is ``"at grid edge"``,
+            ``"catching up"`` or ``"needs depth"``.
+        more_seeds: How many more would settle a gap of this size, if up to 100 in all would.
+        trends: For each of ``steps``, ``blocks`` and ``width`` that took several values, whether
+            the gap ``"closes"``, ``"holds"`` or ``"grows"`` between the last two, or is
+            ``"unclear"``.
+        loss_at_equal_time: The loss in the time that the fastest variant needs for all its steps.
+            It is ``None`` if this variant would not reach the shortest length by then.
+        stability: ``"more stable"``, ``"less stable"`` or ``"alike"``, against the lowest variant.
+        sensitivity: The mean loss given up to learning rates above the best.
+        highest_learning_rate: The highest that was tried and still trains.
+        spikes: The mean number of loss spikes in a run.
+        tokens_per_second: The median over its runs.
+        step_seconds: The time of a training step, measured in turns with the other variants.
+        memory_bytes: Weights, gradients, optimizer state and saved activations.
+        optimizer_bytes: The optimizer's state alone.
     """
 
     variant: str
@@ -37,57 +65,211 @@ class Standing:
     gap: float | None
     interval: float | None
     verdict: str
+    more_seeds: int | None
+    trends: dict[str, str] = field(hash=False)
+    loss_at_equal_time: float | None
+    stability: str | None
+    sensitivity: float | None
+    highest_learning_rate: float | None
+    spikes: float | None
     tokens_per_second: float
+    step_seconds: float | None
     memory_bytes: int
     optimizer_bytes: int
 
 
-def summarize(runs: Sequence[Run]) -> list[Standing]:
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of a variant besides its final runs.
+
+    Attributes:
+        losses_along: For each of ``steps``, ``blocks`` and ``width`` that took several values, the
+            validation losses at each value, rising.
+        at_grid_edge: Whether a learning rate beyond its grid might do better.
+        shallow_placement: Its placement, if the model is too shallow to judge placements.
+        stability: What its sweep of learning rates shows.
+        step_seconds: The time of its training step.
+    """
+
+    losses_along: Mapping[str, Mapping[int, BySeed]] = field(default_factory=dict)
+    at_grid_edge: bool = False
+    shallow_placement: str | None = None
+    stability: Stability | None = None
+    step_seconds: float | None = None
+
+
+def summarize(
+    runs: Sequence[Run], evidence: Mapping[str, Evidence] | None = None
+) -> list[Standing]:
     """Rank variants by mean loss. One that diverged on some seed comes after all that did not."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(run["variant"], []).append(run)
-
-    def rank(group: list[Run]) -> tuple[int, float]:
-        losses = _losses(group).values()
-        return len(group) - len(losses), statistics.fmean(losses) if losses else math.inf
-
-    ranked = sorted(groups.values(), key=rank)
-    return [_standing(group, ranked[0]) for group in ranked]
+    ranking = _Ranking(runs, evidence or {})
+    return [ranking.standing(variant) for variant in ranking.order]
 
 
-def _losses(group: Sequence[Run]) -> dict[int, float]:
-    return {run["seed"]: run["val_loss"] for run in group if run["val_loss"] is not None}
+def losses_by_seed(runs: Sequence[Run]) -> dict[int, float]:
+    """Return the validation losses of the runs that did not diverge."""
+    return {run["seed"]: run["val_loss"] for run in runs if run["val_loss"] is not None}
 
 
-def _standing(group: Sequence[Run], best: Sequence[Run]) -> Standing:
-    losses, best_losses = _losses(group), _losses(best)
-    shared_seeds = [] if group is best else sorted(losses.keys() & best_losses.keys())
-    differences = [losses[seed] - best_losses[seed] for seed in shared_seeds]
-    gap = statistics.fmean(differences) if differences else None
-    interval = paired_interval(differences)
-    accuracies = [run["val_accuracy"] for run in group if run["val_accuracy"] is not None]
-    if len(losses) < len(group):
-        verdict = "diverged"
-    elif group is best:
-        verdict = "lowest"
-    elif gap is None or interval is None:
-        verdict = "cannot tell"
-    else:
-        verdict = "worse" if gap > max(interval, SMALLEST_GAP) else "within the noise"
-    return Standing(
-        variant=group[0]["variant"],
-        learning_rate=group[0]["learning_rate"],
-        seeds=len(group),
-        diverged=len(group) - len(losses),
-        val_loss=statistics.fmean(losses.values()) if losses else None,
-        spread=statistics.stdev(losses.values()) if len(losses) > 1 else None,
-        accuracy=statistics.fmean(accuracies) if accuracies else None,
-        accuracy_spread=statistics.stdev(accuracies) if len(accuracies) > 1 else None,
-        gap=gap,
-        interval=interval,
-        verdict=verdict,
-        tokens_per_second=statistics.median(run["tokens_per_second"] for run in group),
-        memory_bytes=max(run["memory_bytes"] for run in group),
-        optimizer_bytes=max(run["optimizer_bytes"] for run in group),
-    )
+def gaps_by_seed(losses: BySeed, rival: BySeed) -> dict[int, float]:
+    """Two variants under one seed see the same batches from the same weights, so they pair up."""
+    return {seed: loss - rival[seed] for seed, loss in losses.items() if seed in rival}
+
+
+class _Ranking:
+    def __init__(self, runs: Sequence[Run], evidence: Mapping[str, Evidence]) -> None:
+        self.runs: dict[str, list[Run]] = {}
+        for run in runs:
+            self.runs.setdefault(run["variant"], []).append(run)
+        self.evidence = {name: evidence.get(name, Evidence()) for name in self.runs}
+        self.losses = {name: losses_by_seed(own) for name, own in self.runs.items()}
+        self.diverged = {name: len(self.runs[name]) - len(self.losses[name]) for name in self.runs}
+        self.order = sorted(
+            self.runs, key=lambda name: (self.diverged[name], _mean(self.losses[name]) or 0)
+        )
+        self.sound = [name for name in self.order if not self.diverged[name]]
+        seeds = {run["seed"] for run in runs}.intersection(*(self.losses[n] for n in self.sound))
+        self.table = np.array([[self.losses[n][seed] for seed in seeds] for n in self.sound])
+        self.seeds = len(seeds)
+        self.settled = [n for n in self.sound[1:] if self._is_behind(n, self.order[0])]
+
+    def standing(self, name: str) -> Standing:
+        runs, evidence, leader = self.runs[name], self.evidence[name], self.order[0]
+        noise, stability = self._noise(name, leader), evidence.stability
+        accuracies = {r["seed"]: r["val_accuracy"] for r in runs if r["val_accuracy"] is not None}
+        axes = [] if name == leader or self.diverged[name] else evidence.losses_along
+        trends = {axis: self._trend(name, leader, axis) for axis in axes}
+        return Standing(
+            variant=name,
+            learning_rate=runs[0]["learning_rate"],
+            seeds=len(runs),
+            diverged=self.diverged[name],
+            val_loss=_mean(self.losses[name]),
+            spread=_spread(self.losses[name]),
+            accuracy=_mean(accuracies),
+            accuracy_spread=_spread(accuracies),
+            gap=None if name == leader else self._gap(name, leader),
+            interval=noise.margin(self.seeds) if noise else None,
+            verdict=self._verdict(name),
+            more_seeds=self._more_seeds(name),
+            trends={axis: trend[0] for axis, trend in trends.items() if trend},
+            loss_at_equal_time=self._loss_at_equal_time(name),
+            stability=None if name == leader else self._stability(name),
+            sensitivity=stability.sensitivity if stability else None,
+            highest_learning_rate=stability.highest_learning_rate if stability else None,
+            spikes=_mean(self._spikes(name)),
+            tokens_per_second=statistics.median(run["tokens_per_second"] for run in runs),
+            step_seconds=evidence.step_seconds,
+            memory_bytes=max(run["memory_bytes"] for run in runs),
+            optimizer_bytes=max(run["optimizer_bytes"] for run in runs),
+        )
+
+    def _verdict(self, name: str) -> str:
+        leader, evidence = self.order[0], self.evidence[name]
+        if self.diverged[name]:
+            return "diverged"
+        if name == leader:
+            return "lowest"
+        if name not in self.settled:
+            # Below a gap that is real, a larger one is no tie: its own seeds are too noisy to say.
+            is_below_settled = set(self.settled) & set(self.order[: self.order.index(name)])
+            return "cannot tell" if self.seeds < 2 or is_below_settled else "within noise"
+        if evidence.at_grid_edge:
+            return "at grid edge"
+        if doubt := self._doubt_from_trends(name, leader):
+            return doubt
+        # Where placements cannot be judged, a variant must also lose to one of its own placement.
+        placement = evidence.shallow_placement
+        rival = next(n for n in self.sound if self.evidence[n].shallow_placement == placement)
+        loses = self._is_behind(name, rival) and not self._doubt_from_trends(name, rival)
+        return "worse" if loses else "needs depth"
+
+    def _gap(self, name: str, rival: str) -> float | None:
+        return _mean(gaps_by_seed(self.losses[name], self.losses[rival]))
+
+    def _noise(self, name: str, rival: str) -> Noise | None:
+        if name == rival or self.diverged[name] or self.seeds < 2:
+            return None
+        return noise_of_gap(self.table, self.sound.index(name), self.sound.index(rival))
+
+    @property
+    def _smallest_gap(self) -> float:
+        return _SMALLEST_GAP * abs(_mean(self.losses[self.order[0]]) or 0)
+
+    def _is_behind(self, name: str, rival: str) -> bool:
+        noise, gap = self._noise(name, rival), self._gap(name, rival) or 0
+        return noise is not None and gap > max(noise.margin(self.seeds), self._smallest_gap)
+
+    def _more_seeds(self, name: str) -> int | None:
+        noise, gap = self._noise(name, self.order[0]), self._gap(name, self.order[0]) or 0
+        if noise is None or name in self.settled or gap <= self._smallest_gap:
+            return None
+        return noise.seeds_to_settle(gap, self.seeds)
+
+    def _trend(self, name: str, rival: str, axis: str) -> tuple[str, float] | None:
+        """Return the word for the gap's change between an axis's last two values, and its size."""
+        own, other = (self.evidence[variant].losses_along[axis] for variant in (name, rival))
+        before, after = (gaps_by_seed(own[value], other[value]) for value in list(own)[-2:])
+        changes = list(gaps_by_seed(after, before).values())
+        if not changes:
+            return None
+        change = statistics.fmean(changes)
+        if abs(change) <= max(_SMALLEST_TREND * abs(_mean(after) or 0), self._smallest_gap):
+            return "holds", change
+        if abs(change) <= 2 * standard_error(changes):
+            return "unclear", change
+        return "closes" if change < 0 else "grows", change
+
+    def _doubt_from_trends(self, name: str, rival: str) -> str | None:
+        trends = (self._trend(name, rival, axis) for axis in self.evidence[name].losses_along)
+        shrinking = {word for word, change in filter(None, trends) if change < 0}
+        if "closes" in shrinking:
+            return "catching up"
+        return "cannot tell" if "unclear" in shrinking else None
+
+    def _loss_at_equal_time(self, name: str) -> float | None:
+        """Interpolate between the cooled-down losses, linearly in the logarithm of the steps."""
+        evidence = self.evidence[name]
+        by_length = evidence.losses_along.get("steps", {})
+        losses = [mean for own in by_length.values() if (mean := _mean(own)) is not None]
+        if self.diverged[name] or not evidence.step_seconds or len(losses) < max(2, len(by_length)):
+            return None
+        fastest = min(self.evidence[other].step_seconds or math.inf for other in self.sound)
+        steps = max(by_length) * fastest / evidence.step_seconds
+        if steps < min(by_length):
+            return None
+        return float(np.interp(math.log(steps), np.log(list(by_length)), losses))
+
+    def _spikes(self, name: str) -> dict[int, float]:
+        counts = {run["seed"]: run.get("spikes") for run in self.runs[name]}
+        return {seed: count for seed, count in counts.items() if count is not None}
+
+    def _stability(self, name: str) -> str | None:
+        leader = self.order[0]
+        if self.diverged[name] > self.diverged[leader]:
+            return "less stable"
+        steadier, shakier = self._is_steadier(name, leader), self._is_steadier(leader, name)
+        if steadier != shakier:
+            return "more stable" if steadier else "less stable"
+        return (
+            "alike" if self.evidence[name].stability and self.evidence[leader].stability else None
+        )
+
+    def _is_steadier(self, name: str, rival: str) -> bool:
+        """Whether the rival is twice as sensitive, or it alone spikes, and under every seed."""
+        own, other = self.evidence[name].stability, self.evidence[rival].stability
+        if own and other:
+            floor = own.sensitivity + _SMALLEST_SENSITIVITY * other.progress
+            if other.sensitivity > max(2 * own.sensitivity, floor):
+                return True
+        own_spikes, other_spikes = self._spikes(name).values(), self._spikes(rival).values()
+        is_counted = min(len(own_spikes), len(other_spikes)) > 2
+        return is_counted and all(other_spikes) and not any(own_spikes)
+
+
+def _mean(values: BySeed) -> float | None:
+    return statistics.fmean(values.values()) if values else None
+
+
+def _spread(values: BySeed) -> float | None:
+    return statistics.stdev(values.values()) if len(values) > 1 else None

@@ -114,7 +114,7 @@ class Checkpoints:
         try:
             with safe_open(self._file, "pt") as file:
                 document = _FORMAT.migrate(json.loads(file.metadata()["normkit"]), self._file)
-                if document["run"] != state.entry._asdict():
+                if not document["run"].items() <= state.entry._asdict().items():
                     return None  # that run has finished
                 for name, tensor in _model_tensors(state.model).items():
                     if file.get_slice(name).get_shape() != list(tensor.shape):

@@ -84,7 +84,9 @@ def _rehearse(trainer: Trainer, variant: str) -> DryRun:
         )
 
     # The optimizer's options and the training hooks show their faults only in a whole step.
-    entry = Entry(variant, 0, trainer.optimizer_plan(variant).learning_rates[0])
+    entry = Entry(
+        variant, 0, trainer.optimizer_plan(variant).learning_rates[0], *settings.sizes[-1]
+    )
     state, attachment = trainer.start(entry, model, steps=1)
     trainer.step(model, state, attachment, batch)
     with torch.no_grad():  # a batch that is too large to score must not wait for a run to show

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from normkit.diagnostics import Monitor
 from normkit.diagnostics.report import block_rows
 from normkit.errors import NormkitError
-from normkit.lab.results.run import Curve, storable
-from normkit.lab.results.signal_plots import BY_BLOCK, BY_STEP
+from normkit.lab.results.run import BY_BLOCK, BY_STEP, Curve, storable
 
 
 class Signals:

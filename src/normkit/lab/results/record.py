@@ -1,0 +1,147 @@
+"""The runs of a comparison: which comes next, which count, and the standings that they give."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from normkit.lab.config import Settings, Size
+from normkit.lab.results.run import Entry, Run
+from normkit.lab.results.summary import BySeed, Evidence, Standing, losses_by_seed, summarize
+from normkit.lab.results.sweep import Sweep, extended_upward
+
+# Post-LN wins in shallow models and fails in deep ones, so a single depth below this does not
+# judge placements.
+DEEP_BLOCKS = 12
+
+
+@dataclass(repr=False)
+class Record:
+    """What a comparison was asked to run, and the runs that have finished.
+
+    Each variant, at each size of the model, sweeps the learning rate under seed 0. The learning
+    rate with the lowest loss on the tuning split then runs under the other seeds.
+
+    Attributes:
+        settings: The settings.
+        data: A description of the data.
+        variants: A description of each variant, by name.
+        versions: Of the software, and the hardware.
+        notices: What the dry run and any resume found.
+        finished: All finished runs.
+        configuration: That of a transformers model.
+        grids_are_final: True in results of version 1, which never extended a grid.
+    """
+
+    settings: Settings
+    data: dict[str, Any]
+    variants: dict[str, dict[str, Any]]
+    versions: dict[str, str]
+    notices: list[str] = field(default_factory=list)
+    finished: list[Run] = field(default_factory=list)
+    configuration: dict[str, Any] = field(default_factory=dict)
+    grids_are_final: bool = False
+
+    @property
+    def runs(self) -> list[Run]:
+        """One run for each variant and seed, at its chosen learning rate and the largest size."""
+        return [run for variant in self.variants for run in self._chosen_runs(variant)]
+
+    @property
+    def trials(self) -> list[Run]:
+        """All other runs: at other learning rates, at smaller sizes, or of an unfinished sweep."""
+        chosen = set(map(Entry.of, self.runs))
+        return [run for run in self.finished if Entry.of(run) not in chosen]
+
+    @property
+    def standings(self) -> list[Standing]:
+        """The rows of the table, best first."""
+        return summarize(self.runs, {name: self._evidence(name) for name in self.variants})
+
+    @property
+    def planned(self) -> int:
+        """How many runs the comparison takes, as far as is known: a sweep may yet add some."""
+        return len(self.finished) + sum(
+            len(set(self.sweep(name, size).grid) - self.sweep(name, size).losses.keys())
+            + self.settings.seeds
+            - max(1, len(self._chosen_runs(name, size)))
+            for name in self.variants
+            for size in self.settings.sizes
+        )
+
+    @property
+    def lacks_depth(self) -> bool:
+        """Whether placements are compared, and in a single shallow model."""
+        placements = {variant.get("placement") for variant in self.variants.values()}
+        depths = {size.blocks for size in self.settings.sizes}
+        return len(placements) > 1 and len(depths) == 1 and self.settings.blocks < DEEP_BLOCKS
+
+    def grid(self, variant: str) -> list[float]:
+        """Return the learning rates that a variant is tuned on, rising."""
+        return self.sweep(variant).grid
+
+    def sweep(self, variant: str, size: Size | None = None) -> Sweep:
+        """Return a variant's search for a learning rate, by default at the largest size."""
+        grid = self.variants[variant]["learning_rates"]
+        extends = not (self.settings.learning_rates or self.grids_are_final)
+        if extends and size in (None, self.settings.sizes[-1]):
+            grid = extended_upward(extended_upward(grid))  # these two probe its stability
+        losses = {
+            run["learning_rate"]: math.inf if run["tune_loss"] is None else run["tune_loss"]
+            for run in self._runs_at(variant, size)
+            if run["seed"] == 0
+        }
+        return Sweep(grid, extends, losses)
+
+    def next_run(self) -> Entry | None:
+        """Return the run to do next, if any is left. Variants take turns, smaller models first."""
+        done = set(map(Entry.of, self.finished))
+        for size in self.settings.sizes:
+            sweeps = {name: self.sweep(name, size) for name in self.variants}
+            unfinished = [name for name, sweep in sweeps.items() if sweep.best is None]
+            if unfinished:
+                name = min(unfinished, key=lambda name: len(sweeps[name].losses))
+                rate = next(rate for rate in sweeps[name].grid if rate not in sweeps[name].losses)
+                return Entry(name, 0, rate, *size)
+            for seed in range(1, self.settings.seeds):
+                for name, sweep in sweeps.items():
+                    if sweep.best and (entry := Entry(name, seed, sweep.best, *size)) not in done:
+                        return entry
+        return None
+
+    def losses_along(self, variant: str) -> dict[str, dict[int, BySeed]]:
+        """Return a variant's validation losses by seed, along each setting with several values."""
+        settings, runs = self.settings, self._chosen_runs(variant)
+        by_length: dict[int, dict[int, float]] = {steps: {} for steps in settings.lengths}
+        for run in runs:
+            for stage in run["shorter"]:
+                if stage["val_loss"] is not None:
+                    by_length[stage["steps"]][run["seed"]] = stage["val_loss"]
+        at = {size: losses_by_seed(self._chosen_runs(variant, size)) for size in settings.sizes}
+        along: dict[str, dict[int, BySeed]] = {
+            "steps": {**by_length, settings.steps: losses_by_seed(runs)},
+            "blocks": {size.blocks: at[size] for size in at if size.width == settings.width},
+            "width": {size.width: at[size] for size in at if size.blocks == settings.blocks},
+        }
+        return {axis: losses for axis, losses in along.items() if len(losses) > 1}
+
+    def _runs_at(self, variant: str, size: Size | None) -> list[Run]:
+        wanted = (variant, *(size or self.settings.sizes[-1]))
+        return [r for r in self.finished if (r["variant"], r["blocks"], r["width"]) == wanted]
+
+    def _chosen_runs(self, variant: str, size: Size | None = None) -> list[Run]:
+        best = self.sweep(variant, size).best
+        return [run for run in self._runs_at(variant, size) if run["learning_rate"] == best]
+
+    def _evidence(self, variant: str) -> Evidence:
+        description, sweep = self.variants[variant], self.sweep(variant)
+        # One yardstick for all, or a variant that starts badly would seem to make more progress.
+        untrained = [own.get("initial_loss") for own in self.variants.values()]
+        untrained = [loss for loss in untrained if loss is not None]
+        return Evidence(
+            losses_along=self.losses_along(variant),
+            at_grid_edge=sweep.edge is not None,
+            shallow_placement=description.get("placement") if self.lacks_depth else None,
+            stability=sweep.stability(statistics.median_low(untrained)) if untrained else None,
+            step_seconds=description.get("step_seconds"),
+        )
