@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from normkit.kernels import BFLOAT16, Kernel  # noqa: E402
 from normkit.kernels import triton as kernels  # noqa: E402
-from normkit.kernels.triton import methods  # noqa: E402
+from normkit.kernels.triton import rows  # noqa: E402
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -106,7 +106,7 @@ def spilled(kernel):
 
 
 def test_every_method_is_built():
-    assert set(methods.METHODS) <= {*CASES, "square_sums", "gradient_sums", "rescale"}
+    assert set(rows.METHODS) <= {*CASES, "square_sums", "gradient_sums", "rescale"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -14,23 +14,17 @@ from torch.utils.checkpoint import checkpoint
 import normkit
 from normkit import functional
 from normkit.errors import BackendError
-from normkit.functional import (
-    backend,
-    dispatch,
-    memory_sharing,
-    self_check,
-    shortcut,
-    surrogate,
-    tokens,
-)
+from normkit.functional import backend, dispatch, self_check, shortcut, surrogate, tokens
+from normkit.functional.methods import ms_norm
 
 triton = pytest.importorskip("triton")
 pytestmark = [*runs_kernels, pytest.mark.filterwarnings("error:normkit takes the formula")]
 
 import triton.language as tl  # noqa: E402
 
-from normkit.kernels.triton import launch, squashing  # noqa: E402
-from normkit.kernels.triton.methods import METHODS  # noqa: E402
+from normkit.kernels.triton import launch  # noqa: E402
+from normkit.kernels.triton.methods import dyt  # noqa: E402
+from normkit.kernels.triton.rows import METHODS  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +32,7 @@ def _as_in_a_new_process(monkeypatch):
     for name, empty in (("_passed", {}), ("_failures", {}), ("_announced", set())):
         monkeypatch.setattr(self_check, name, empty)
     if INTERPRETED:
-        for module in (backend, dispatch, memory_sharing, surrogate, tokens):
+        for module in (backend, dispatch, ms_norm, surrogate, tokens):
             monkeypatch.setattr(module, "on_triton", lambda x, name: name in ("auto", "triton"))
         monkeypatch.setattr(shortcut, "_describe", lambda *_: None)  # its answer for a GPU's tensor
 
@@ -73,7 +67,7 @@ def cannot_build(x, row):
 
 @triton.jit
 def wrong_last_gradient(x, dy, row, by_row, by_head):
-    dx, d_weight, d_bias, d_alpha = squashing.dyt_gradients(x, dy, row, by_row, by_head)
+    dx, d_weight, d_bias, d_alpha = dyt.dyt_gradients(x, dy, row, by_row, by_head)
     return dx, d_weight, d_bias, d_alpha * 1.01
 
 

@@ -22,13 +22,13 @@ from ..kernels.test_against_formula import (
     test_options,
     test_tanh_is_within_three_roundings_and_saturates_exactly,
 )
-from ..nn.running.test_masks import (
+from ..nn.core.test_masks import (
     test_a_gradient_at_padding_reaches_no_real_token,
     test_kernels_with_a_mask_on_several_threads,
     test_no_real_token_moves_no_state,
     test_real_tokens_fare_as_if_there_were_no_padding,
 )
-from ..nn.running.test_state import (
+from ..nn.core.test_state import (
     test_a_bad_batch_leaves_no_trace,
     test_a_bad_gradient_shows_and_leaves_no_trace,
 )

@@ -7,8 +7,9 @@ import numba
 import pytest
 
 from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
-from normkit.kernels.cpu import jit, runs, squashing
-from normkit.kernels.cpu.vision import standard, sweeps
+from normkit.kernels.cpu import jit, runs
+from normkit.kernels.cpu.methods import dyt
+from normkit.kernels.cpu.vision import group_norm, sweeps
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 
@@ -33,7 +34,7 @@ def arm_assembly(function, signature):
 def test_a_kernel_with_every_conversion_and_tanh_compiles(monkeypatch):
     monkeypatch.setattr(runs, "inner_address", arm_assembly)
     types = BFLOAT16, FLOAT16, FLOAT32
-    assembly = runs.address.__wrapped__(squashing.dyt_backward, runs.known(768, 0), *types)
+    assembly = runs.address.__wrapped__(dyt.dyt_backward, runs.known(768, 0), *types)
     assert "prfm" in assembly  # Arm's prefetch
     assert not re.search(r"\bbl\s+__(extend|trunc|gnu)", assembly)  # helpers that Numba lacks
 
@@ -41,6 +42,6 @@ def test_a_kernel_with_every_conversion_and_tanh_compiles(monkeypatch):
 def test_a_masked_sweep_over_a_feature_map_compiles(monkeypatch):
     monkeypatch.setattr(sweeps, "native_address", arm_assembly)
     form = sweeps.Form(True, 2, BFLOAT16, FLOAT16, FLOAT16)
-    assembly = sweeps.address.__wrapped__(standard.silu_gradient, form)
+    assembly = sweeps.address.__wrapped__(group_norm.silu_gradient, form)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)  # on vectors
     assert not re.search(r"\bbl\s+__(extend|trunc|gnu)", assembly)

@@ -13,7 +13,7 @@ import torch
 
 import normkit
 from normkit.catalog import lookup
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
 from support import conditional, layer_examples
 
 EXAMPLES = layer_examples.EXAMPLES | conditional.EXAMPLES

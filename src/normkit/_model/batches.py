@@ -13,7 +13,7 @@ from normkit._model import masks
 from normkit._model.inputs import Example, tensors_in
 from normkit._model.wrappers import accepts, check_model, looks_split
 from normkit.errors import InputError, RewriteError
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
 
 _LABELS = ("label", "labels")
 

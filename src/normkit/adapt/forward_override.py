@@ -13,7 +13,7 @@ from normkit._model.select import skip_reason
 from normkit._model.undo import Journal
 from normkit.errors import InputError
 from normkit.functional.statistics import upcast
-from normkit.nn.batch import MaskedBatchNorm
+from normkit.nn.batch_norm import MaskedBatchNorm
 from normkit.rewrite import edits
 
 

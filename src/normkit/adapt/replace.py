@@ -19,8 +19,8 @@ from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.undoing import Adaptation
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
-from normkit.nn.blend import Blend
-from normkit.nn.frozen import FrozenNorm
+from normkit.nn.core.blend import Blend
+from normkit.nn.frozen_norm import FrozenNorm
 from normkit.nn.placements.base import token_method
 from normkit.rewrite import edits
 from normkit.rewrite.changes import Baseline, Changes, transaction

@@ -13,7 +13,7 @@ from normkit._options import check_int
 from normkit.attention.call import State
 from normkit.attention.rotary import Rotation
 from normkit.errors import InputError, OptionError
-from normkit.nn.base import Device, DType
+from normkit.nn.core.base import Device, DType
 
 Function = Callable[..., Any]
 

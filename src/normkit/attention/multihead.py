@@ -15,7 +15,7 @@ from normkit.attention.qk_norm import QKNorm
 from normkit.attention.rotary import Rotation, rotate
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
-from normkit.nn.base import Device, DType
+from normkit.nn.core.base import Device, DType
 
 F = TypeVar("F", bound=Function)
 

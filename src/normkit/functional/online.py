@@ -115,7 +115,7 @@ class _Online(torch.autograd.Function):
             y = torch.addcmul(bias, z, weight).clamp(-options.limit, options.limit).to(x.dtype)
         else:
             ctx.layouts, vectors = layouts(x, weight, bias, start), (weight, bias, *start)
-            y, end = cpu_kernels().online.forward(x[:, 0], tokens.mask, vectors, options)
+            y, end = cpu_kernels().online_norm.forward(x[:, 0], tokens.mask, vectors, options)
             y = y.view(x.shape).detach()  # autograd forbids changing a view made here in place
         ctx.mark_non_differentiable(end)
         return y, end
@@ -126,7 +126,7 @@ class _Online(torch.autograd.Function):
         (x, weight, bias, start), tokens = (saved := ctx.saved_tensors), ctx.tokens
         options, sums = ctx.options, ctx.state.read()
         if ctx.backend != "reference" and backward_takes_kernel(ctx, saved, dy):
-            dx, (d_weight, d_bias), sums = cpu_kernels().online.backward(
+            dx, (d_weight, d_bias), sums = cpu_kernels().online_norm.backward(
                 x[:, 0], dy[:, 0], tokens.mask, (weight, bias, *start, *sums), options
             )
         else:

@@ -4,42 +4,42 @@ from typing import TYPE_CHECKING
 
 from normkit._exports import publish
 from normkit.catalog import export_methods
+from normkit.nn.core.running import token_mask as token_mask
 from normkit.nn.placements.base import Placement as Placement
 from normkit.nn.placements.base import placement as placement
+from normkit.nn.placements.ngpt import SphericalHead as SphericalHead
+from normkit.nn.placements.ngpt import SphericalMLP as SphericalMLP
 from normkit.nn.placements.residual import Block as Block
 from normkit.nn.placements.residual import Residual as Residual
-from normkit.nn.placements.spherical import SphericalHead as SphericalHead
-from normkit.nn.placements.spherical import SphericalMLP as SphericalMLP
-from normkit.nn.running import token_mask as token_mask
 
 if TYPE_CHECKING:  # type checkers cannot read the records
-    from normkit.nn.batch import *  # noqa: F403
-    from normkit.nn.conditional.attentive import *  # noqa: F403
-    from normkit.nn.conditional.coloring import *  # noqa: F403
-    from normkit.nn.conditional.equiangular import *  # noqa: F403
-    from normkit.nn.conditional.heads import *  # noqa: F403
-    from normkit.nn.conditional.hypernetwork import *  # noqa: F403
-    from normkit.nn.conditional.message import *  # noqa: F403
-    from normkit.nn.conditional.polynomial import *  # noqa: F403
-    from normkit.nn.conditional.spatial import *  # noqa: F403
-    from normkit.nn.conditional.style import *  # noqa: F403
-    from normkit.nn.evolved import *  # noqa: F403
-    from normkit.nn.frozen import *  # noqa: F403
-    from normkit.nn.frugal import *  # noqa: F403
-    from normkit.nn.gated import *  # noqa: F403
-    from normkit.nn.online import *  # noqa: F403
-    from normkit.nn.rescaling import *  # noqa: F403
-    from normkit.nn.smoothed import *  # noqa: F403
-    from normkit.nn.squashing import *  # noqa: F403
-    from normkit.nn.standard import *  # noqa: F403
-    from normkit.nn.vision.batch import *  # noqa: F403
-    from normkit.nn.vision.divisive import *  # noqa: F403
+    from normkit.nn.batch_norm import *  # noqa: F403
+    from normkit.nn.conditional.adain import *  # noqa: F403
+    from normkit.nn.conditional.attentive_batch_norm import *  # noqa: F403
+    from normkit.nn.conditional.gdwct import *  # noqa: F403
+    from normkit.nn.conditional.mip import *  # noqa: F403
+    from normkit.nn.conditional.msg_norm import *  # noqa: F403
+    from normkit.nn.conditional.spade import *  # noqa: F403
+    from normkit.nn.dyt import *  # noqa: F403
+    from normkit.nn.ebv import *  # noqa: F403
+    from normkit.nn.frozen_norm import *  # noqa: F403
+    from normkit.nn.gated_norm import *  # noqa: F403
+    from normkit.nn.layer_norm import *  # noqa: F403
+    from normkit.nn.logit_norm import *  # noqa: F403
+    from normkit.nn.ms_norm import *  # noqa: F403
+    from normkit.nn.online_norm import *  # noqa: F403
+    from normkit.nn.poly_norm import *  # noqa: F403
+    from normkit.nn.power_norm import *  # noqa: F403
+    from normkit.nn.scale_norm import *  # noqa: F403
+    from normkit.nn.vision.batch_norm import *  # noqa: F403
     from normkit.nn.vision.ela import *  # noqa: F403
     from normkit.nn.vision.evonorm import *  # noqa: F403
-    from normkit.nn.vision.positional import *  # noqa: F403
-    from normkit.nn.vision.region import *  # noqa: F403
-    from normkit.nn.vision.standard import *  # noqa: F403
-    from normkit.nn.vision.style import *  # noqa: F403
+    from normkit.nn.vision.evonorm_graph import *  # noqa: F403
+    from normkit.nn.vision.gdn import *  # noqa: F403
+    from normkit.nn.vision.group_norm import *  # noqa: F403
+    from normkit.nn.vision.pc_norm import *  # noqa: F403
+    from normkit.nn.vision.positional_norm import *  # noqa: F403
+    from normkit.nn.vision.region_norm import *  # noqa: F403
 else:
     __all__ = [
         "Block",

@@ -2,15 +2,15 @@
 
 from normkit._exports import publish
 from normkit.optim import baselines  # noqa: F401 (it registers torch's optimizers)
+from normkit.optim.adamp import SGDP, AdamP
+from normkit.optim.adaptive_clipping import clip_grad_adaptive_
 from normkit.optim.attaching import Attachment, attach, trainer_callback
 from normkit.optim.auon import AuON
-from normkit.optim.balancing import GradNorm
-from normkit.optim.clipping import clip_grad_adaptive_
+from normkit.optim.conda import Conda, GradNormLoRP
 from normkit.optim.effective_rate import NormalizeAndProject, effective_lr
+from normkit.optim.gradnorm import GradNorm
 from normkit.optim.groups import param_groups
-from normkit.optim.projected import SGDP, AdamP
-from normkit.optim.stateless import SWAN, MultiNorm, SinkGD
-from normkit.optim.subspace import Conda, GradNormLoRP
+from normkit.optim.sinkgd import SWAN, MultiNorm, SinkGD
 
 __all__ = [
     "SGDP",

@@ -2,7 +2,7 @@
 
 Any module may define any of these, and :func:`attach` calls them:
 
-- ``on_attach(training)``: once, with a :class:`normkit.nn.base.Training`.
+- ``on_attach(training)``: once, with a :class:`normkit.nn.core.base.Training`.
 - ``after_step()``: after each optimizer step, without gradient.
 - ``auxiliary_loss()``: a term for the last forward pass's loss, or None.
 """
@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from normkit._extras import require
 from normkit._options import check_int
 from normkit.errors import OptionError
-from normkit.nn.base import Training
+from normkit.nn.core.base import Training
 from normkit.optim.checks import innermost
 
 _live: "weakref.WeakSet[Attachment]" = weakref.WeakSet()  # each is kept alive by its optimizer

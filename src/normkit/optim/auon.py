@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from normkit.catalog import Recipe, register
-from normkit.optim.base import RuleOptimizer
-from normkit.optim.steps import (
+from normkit.optim.core.base import RuleOptimizer
+from normkit.optim.core.steps import (
     Group,
     State,
     adamw_,

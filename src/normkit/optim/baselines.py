@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from normkit.catalog import Recipe, register
-from normkit.optim.base import RuleOptimizer
-from normkit.optim.steps import Group, State, as_matrix
+from normkit.optim.core.base import RuleOptimizer
+from normkit.optim.core.steps import Group, State, as_matrix
 
 register(
     "adamw",

@@ -10,12 +10,12 @@ from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.ranks import gathered
 from normkit.functional.statistics import upcast
+from normkit.optim.adamp import SGDP
 from normkit.optim.auon import AuON
-from normkit.optim.base import RuleOptimizer
 from normkit.optim.checks import distinct_tensors, innermost
-from normkit.optim.projected import SGDP
+from normkit.optim.core.base import RuleOptimizer
+from normkit.optim.core.steps import Group, as_matrix, lengths, ratio
 from normkit.optim.shards import own_part, refuse_flattened
-from normkit.optim.steps import Group, as_matrix, lengths, ratio
 
 _KEY = "normalize_and_project"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from normkit._options import check_float
 from normkit.errors import OptionError
-from normkit.nn.base import Norm
+from normkit.nn.core.base import Norm
 from normkit.optim.heads import find_head, is_norm, is_table, own_parameters
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 from torch.nn.utils import parametrize
 
-from normkit.nn.base import Norm
+from normkit.nn.core.base import Norm
 
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

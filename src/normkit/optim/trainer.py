@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainerCallback
 
 from normkit.errors import OptionError
-from normkit.nn.running import token_mask
+from normkit.nn.core.running import token_mask
 from normkit.optim.attaching import attach
 
 

@@ -9,7 +9,7 @@ from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.nn.base import Device, DType
+from normkit.nn.core.base import Device, DType
 from normkit.quantization.hadamard import check_block, hadamard_transform
 
 # By bits, the outermost level of the uniform grid with the least squared error on a normal.

@@ -14,9 +14,9 @@ from normkit import functional
 from normkit._model.detect.spec import NormSpec, apply_tail, member
 from normkit._model.detect.usage import sole_input
 from normkit.functional.backend import current_backend, fall_back
+from normkit.functional.methods.layer_norm import plan
 from normkit.functional.shortcut import shortcut
-from normkit.functional.standard import plan
-from normkit.nn.base import attribute
+from normkit.nn.core.base import attribute
 from normkit.rewrite.accelerated_maps import leaves_to_torch, run_map_kernel
 
 # The values from which our LayerNorm overtakes torch's. Inside a model our Python runs from cold

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from normkit._model.detect.spec import NormSpec, Rounding, apply_tail, member
 from normkit.functional.backend import current_backend
-from normkit.functional.vision.dispatch import positions
+from normkit.functional.map_dispatch import positions
 from normkit.functional.vision.standard import (
     CHANNELS_LAST,
     group_norm,

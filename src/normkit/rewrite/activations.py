@@ -21,7 +21,7 @@ from normkit._model.inputs import Example, undisturbed
 from normkit._model.trace.graph import Blocked, Graph, Node
 from normkit._model.trace.recording import record
 from normkit.errors import RewriteError
-from normkit.nn.base import Norm
+from normkit.nn.core.base import Norm
 from normkit.rewrite.hooks import Tail
 
 NONE_FOLLOWS = (

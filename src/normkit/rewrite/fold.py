@@ -14,7 +14,7 @@ from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
-from normkit.nn.base import Norm, Split
+from normkit.nn.core.base import Norm, Split
 from normkit.rewrite import edits
 from normkit.rewrite.absorption import Absorption, Affine, Layer, readers, writers
 from normkit.rewrite.changes import Baseline, Changes, transaction

@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 import normkit
 from normkit import NormkitError, create
-from normkit.nn import MIP
-from normkit.nn.conditional import equiangular
+from normkit.nn import MIP, ebv
 
 
 @pytest.mark.parametrize("size", [1e-2, 1.0, 1e12])
@@ -56,7 +55,7 @@ def test_ebv_logits_are_cosines_to_an_orthonormal_basis():
     ("dim", "classes", "best"), [(3, 4, 1 / 3), (3, 6, 5**-0.5), (7, 28, 1 / 3)]
 )
 def test_ebv_finds_known_equiangular_lines(dim, classes, best, monkeypatch):
-    monkeypatch.setattr(equiangular, "_COSINES_A_SLICE", 15 * 28)
+    monkeypatch.setattr(ebv, "_COSINES_A_SLICE", 15 * 28)
     head = create("ebv", dim, num_classes=classes)
     cosines = (head.basis @ head.basis.T).abs()
     assert_near(cosines, torch.full_like(cosines, best).fill_diagonal_(1), 5e-3)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from normkit._model.detect.spec import Layout, NormSpec, Rounding, Types
 from normkit._model.detect.standin import attempt, stand_in
-from normkit.functional.standard import CASTS
+from normkit.functional.methods.layer_norm import CASTS
 from normkit.kernels import TYPE_CODES
 
 

@@ -18,7 +18,7 @@ from normkit._model.detect.standin import fingerprint, named_tensors, own_class
 from normkit._model.detect.usage import Usage, Watch
 from normkit._model.inputs import Example
 from normkit._model.wrappers import check_model
-from normkit.nn.blend import Blend
+from normkit.nn.core.blend import Blend
 from normkit.nn.vision.base import ChannelsFirst
 from normkit.report import terminal
 from normkit.report.table import Table

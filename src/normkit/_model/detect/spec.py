@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit.functional.standard import Cast
+from normkit.functional.methods.layer_norm import Cast
 
 Statistic = Literal["layer", "rms", "length", "batch", "group", "instance"]
 EpsPlace = Literal["under the root", "outside the root", "floor"]

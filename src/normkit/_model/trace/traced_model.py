@@ -18,7 +18,7 @@ from normkit._model.trace.graph import Blocked, Graph, Node
 from normkit._model.trace.linears import Owners
 from normkit._model.trace.recording import record
 from normkit._model.trace.variations import variations
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
 
 
 class TracedModel:

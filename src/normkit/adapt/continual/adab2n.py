@@ -13,7 +13,7 @@ from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
-from normkit.nn.passes import require_a_graph
+from normkit.nn.core.passes import require_a_graph
 from normkit.rewrite.changes import Changes, transaction
 
 

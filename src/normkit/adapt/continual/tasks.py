@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normkit.adapt.forward_override import ForwardOverride
 from normkit.errors import InputError, OptionError
 from normkit.functional.tokens import Tokens
-from normkit.nn.passes import Pass, Passes, is_repeat
+from normkit.nn.core.passes import Pass, Passes, is_repeat
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from normkit.adapt.forward_override import unavailable
 from normkit.adapt.undoing import keep_values
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
 from normkit.rewrite.changes import Changes, transaction
 
 WANTED = "norm with running statistics"

@@ -20,7 +20,7 @@ from normkit.adapt.undoing import Adaptation, keep_values
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.functional.statistics import upcast
-from normkit.nn.base import Training
+from normkit.nn.core.base import Training
 from normkit.rewrite.changes import Changes, transaction
 
 

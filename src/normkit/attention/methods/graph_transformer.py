@@ -11,7 +11,7 @@ from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
 from normkit.nn import BatchNorm, LayerNorm
-from normkit.nn.base import Device, DType
+from normkit.nn.core.base import Device, DType
 
 _NORMS: dict[str, type[BatchNorm | LayerNorm]] = {"batch": BatchNorm, "layer": LayerNorm}
 

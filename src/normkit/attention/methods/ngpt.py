@@ -7,8 +7,8 @@ from torch import Tensor
 from normkit._options import check_int
 from normkit.attention.multihead import MultiHeadAttention
 from normkit.attention.rotary import Rotation
-from normkit.nn.base import Device, DType
-from normkit.nn.placements.spherical import LearnedScale, unit
+from normkit.nn.core.base import Device, DType
+from normkit.nn.placements.ngpt import LearnedScale, unit
 from normkit.weights import UnitLinear
 
 

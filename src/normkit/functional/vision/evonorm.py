@@ -6,7 +6,7 @@ The B series is given each channel's variance over the batch, which in eval is a
 import torch
 from torch import Tensor
 
-from normkit.functional.vision.statistics import centre, mean_square, moments, per_channel
+from normkit.functional.feature_maps import centre, mean_square, moments, per_channel
 
 
 def evonorm_b0(x: Tensor, batch_variance: Tensor, v: Tensor, eps: float) -> Tensor:

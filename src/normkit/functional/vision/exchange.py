@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from normkit.functional.vision.statistics import Over, centre, mean_square
+from normkit.functional.feature_maps import Over, centre, mean_square
 
 
 def exchange_moments(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from normkit.functional.vision.dispatch import evaluate
-from normkit.functional.vision.statistics import Over, affine, count, total
+from normkit.functional.feature_maps import Over, affine, count, total
+from normkit.functional.map_dispatch import evaluate
 from normkit.kernels import MapKernel
 
 

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit.functional.backend import current_backend, transform_in_progress
-from normkit.functional.standard import Cast, plan
-from normkit.functional.statistics import affine
-from normkit.functional.vision.dispatch import (
+from normkit.functional.map_dispatch import (
     FEWEST_POSITIONS,
     evaluate,
     fused,
@@ -16,6 +14,8 @@ from normkit.functional.vision.dispatch import (
     reference,
     takes_map_kernel,
 )
+from normkit.functional.methods.layer_norm import Cast, plan
+from normkit.functional.statistics import affine
 from normkit.kernels import MapKernel
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

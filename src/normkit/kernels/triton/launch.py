@@ -14,7 +14,7 @@ from torch import Tensor
 
 from normkit.kernels import TYPE_CODES, Kernel
 from normkit.kernels.triton import loops, wide
-from normkit.kernels.triton.methods import Method, method_of
+from normkit.kernels.triton.rows import Method, method_of
 
 TYPES = frozenset(TYPE_CODES)
 INTERPRETED = not isinstance(loops.forward, triton.JITFunction)

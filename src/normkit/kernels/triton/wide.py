@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from normkit.kernels.triton import tiles
-from normkit.kernels.triton.methods import Row
+from normkit.kernels.triton.rows import Row
 
 
 @triton.jit(do_not_specialize=["rows"])

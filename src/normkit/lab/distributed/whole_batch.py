@@ -12,8 +12,8 @@ from torch import Tensor, distributed, nn
 
 from normkit.attention import MultiHeadAttention
 from normkit.catalog import Method
-from normkit.nn.online import OnlineNorm
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
+from normkit.nn.online_norm import OnlineNorm
 
 _MAY_MIX = "_normkit_may_mix_samples"
 _INDEPENDENT = {"per_token", "per_sample", "elementwise"}

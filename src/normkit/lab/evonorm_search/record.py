@@ -17,6 +17,7 @@ from normkit.lab.evonorm_search.breeding import Candidate
 from normkit.lab.evonorm_search.settings import SearchSettings
 from normkit.nn.evolved import S0
 from normkit.nn.graph import Graph, Node
+from normkit.nn.vision.evonorm_graph import S0
 from normkit.report.table import Table
 from normkit.report.terminal import to_text
 

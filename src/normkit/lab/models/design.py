@@ -10,7 +10,7 @@ from normkit.errors import OptionError
 from normkit.lab.distributed.whole_batch import marked
 from normkit.lab.variants import accepted
 from normkit.nn.placements import base
-from normkit.nn.placements.spherical import SphericalHead, SphericalMLP
+from normkit.nn.placements.ngpt import SphericalHead, SphericalMLP
 from normkit.weights import UnitEmbedding
 
 _STREAM_SITES = ("attention", "mlp", "final")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normkit.nn.base import Device, DType
+from normkit.nn.core.base import Device, DType
 
 
 class LeakyMLP(nn.Module):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from normkit._options import check_float, check_fraction, check_int, check_odd
 from normkit.errors import OptionError
+from normkit.functional import feature_maps
+from normkit.functional.feature_maps import Over, per_channel
 from normkit.functional.statistics import upcast
-from normkit.functional.vision import statistics
-from normkit.functional.vision.statistics import Over, per_channel
-from normkit.nn.base import Device, DType, Stateful, check_channels_first, keep_channels_last
-from normkit.nn.passes import is_repeat, pinned
-from normkit.nn.sharding import accepts_shards
+from normkit.nn.core.base import Device, DType, Stateful, check_channels_first, keep_channels_last
+from normkit.nn.core.passes import is_repeat, pinned
+from normkit.nn.core.sharding import accepts_shards
 
 
 class Standardized(NamedTuple):
@@ -45,7 +45,7 @@ class ChannelsFirst(Stateful):
         """Refuse anything but a map of this width, with several values in each of ``spans``."""
         check_channels_first(self, x, self.dim)
         for over in spans:
-            statistics.check_count(type(self).__name__, x, over)
+            feature_maps.check_count(type(self).__name__, x, over)
 
     def local_axes(self, rank: int) -> Container[int]:
         uses_running_statistics = not self.training and len(self._buffers) > 0
@@ -69,8 +69,8 @@ class ChannelsFirst(Stateful):
     def batch_norm(self, x: Tensor) -> Standardized:
         """Return ``BN(x)`` without gain or bias. In training, move the running statistics."""
         if self.training:
-            centred, mean = statistics.centre(x, "nhw")
-            variance = statistics.mean_square(centred, "nhw")
+            centred, mean = feature_maps.centre(x, "nhw")
+            variance = feature_maps.mean_square(centred, "nhw")
             self.observe(x, mean, variance)
         else:
             mean, variance = self.running("running_mean", x), self.running("running_var", x)
@@ -87,8 +87,8 @@ class ChannelsFirst(Stateful):
 
         An empty or non-finite batch leaves them alone, and so does a checkpoint's repeat.
         """
-        statistics.check_count(type(self).__name__, x, "nhw")
-        count = statistics.count(x, "nhw")
+        feature_maps.check_count(type(self).__name__, x, "nhw")
+        count = feature_maps.count(x, "nhw")
         if count and not is_repeat():
             unbiased = None if variance is None else variance.detach() * count / (count - 1)
             self.advance(running_mean=mean, running_var=unbiased)

@@ -7,12 +7,12 @@ from torch import Tensor
 from normkit._options import check_bool
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
+from normkit.functional.feature_maps import Over, affine, moments, per_channel
+from normkit.functional.map_dispatch import evaluate, fused, map_kernels, takes_map_kernel
 from normkit.functional.vision import evonorm
-from normkit.functional.vision.dispatch import evaluate, fused, map_kernels, takes_map_kernel
-from normkit.functional.vision.statistics import Over, affine, moments, per_channel
 from normkit.kernels import MapKernel
-from normkit.nn.base import Device, DType
-from normkit.nn.sharding import accepts_shards
+from normkit.nn.core.base import Device, DType
+from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.vision.base import MapNorm, like
 
 _RECORD: dict[str, Any] = {

@@ -2,10 +2,10 @@
 
 A method brings *formulas* for one value, over ``lanes``. ``sweeps`` builds the pass over memory
 around each, for any layout and type. ``planes`` runs the passes of a method whose statistics span
-positions (``standard``, ``evonorm``, ``style``), and ``positions`` those of a norm over channels.
+positions (``group_norm``, ``evonorm``, ``adain``), and ``layer_norm`` runs its own.
 """
 
-from normkit.kernels.cpu.vision import positions
+from normkit.kernels.cpu.vision import layer_norm
 from normkit.kernels.cpu.vision.launch import backward, batch_variance, forward
 
-__all__ = ["backward", "batch_variance", "forward", "positions"]
+__all__ = ["backward", "batch_variance", "forward", "layer_norm"]

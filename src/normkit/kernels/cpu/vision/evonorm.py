@@ -6,6 +6,7 @@ from typing import Any
 from numba import carray
 from numpy import float32
 
+from normkit.kernels.cpu.vision.group_norm import parameter, pool, standardized
 from normkit.kernels.cpu.vision.lanes import Lanes, sigmoid, where
 from normkit.kernels.cpu.vision.planes import (
     ABOVE,
@@ -22,7 +23,6 @@ from normkit.kernels.cpu.vision.planes import (
     V,
     tables,
 )
-from normkit.kernels.cpu.vision.standard import parameter, pool, standardized
 from normkit.kernels.cpu.vision.sweeps import Point
 
 

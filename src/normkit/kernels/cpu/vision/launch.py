@@ -12,37 +12,37 @@ from torch import Tensor
 
 from normkit.kernels import MapKernel
 from normkit.kernels.cpu import memory
-from normkit.kernels.cpu.vision import evonorm, planes, standard, style
+from normkit.kernels.cpu.vision import adain, evonorm, group_norm, planes
 from normkit.kernels.cpu.vision.planes import Regions, Stages
 from normkit.kernels.cpu.vision.sweeps import SLOTS
 
 _METHODS = {
     "standard": (
-        Stages(standard.moments, standard.standardize, standard.affine),
-        Stages(standard.affine_sums, standard.unstandardize, standard.affine_gradient),
+        Stages(group_norm.moments, group_norm.standardize, group_norm.affine),
+        Stages(group_norm.affine_sums, group_norm.unstandardize, group_norm.affine_gradient),
     ),
     "silu": (
-        Stages(standard.moments, standard.standardize, standard.silu),
-        Stages(standard.silu_sums, standard.unstandardize, standard.silu_gradient),
+        Stages(group_norm.moments, group_norm.standardize, group_norm.silu),
+        Stages(group_norm.silu_sums, group_norm.unstandardize, group_norm.silu_gradient),
     ),
     "evonorm_s": (
-        Stages(standard.moments, standard.standardize, evonorm.gated),
-        Stages(evonorm.gated_sums, standard.unstandardize, evonorm.gated_gradient),
+        Stages(group_norm.moments, group_norm.standardize, evonorm.gated),
+        Stages(evonorm.gated_sums, group_norm.unstandardize, evonorm.gated_gradient),
     ),
     "evonorm_b0": (
-        Stages(standard.moments, evonorm.two_deviations, evonorm.over_larger),
+        Stages(group_norm.moments, evonorm.two_deviations, evonorm.over_larger),
         Stages(
             evonorm.over_larger_sums, evonorm.through_two_deviations, evonorm.over_larger_gradient
         ),
     ),
     "adain": (
-        Stages(standard.moments, style.restyle, standard.affine),
-        Stages(standard.affine_sums, style.unrestyle, standard.affine_gradient),
+        Stages(group_norm.moments, adain.restyle, group_norm.affine),
+        Stages(group_norm.affine_sums, adain.unrestyle, group_norm.affine_gradient),
     ),
 }
 _STYLE = (
-    Stages(standard.moments, standard.standardize, None),
-    Stages(None, None, style.style_gradient),
+    Stages(group_norm.moments, group_norm.standardize, None),
+    Stages(None, None, adain.style_gradient),
 )
 
 

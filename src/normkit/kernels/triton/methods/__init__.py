@@ -1,0 +1,1 @@
+"""The Triton kernels, with one file per method, named as in ``normkit.nn``."""

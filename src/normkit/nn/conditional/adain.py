@@ -1,0 +1,205 @@
+"""Instance norms that take their mean and deviation from a style."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from normkit._options import check_float, check_fraction
+from normkit.catalog import register
+from normkit.errors import InputError
+from normkit.functional import feature_maps
+from normkit.functional.checks import check_axis, check_input
+from normkit.functional.map_dispatch import evaluate
+from normkit.functional.statistics import upcast
+from normkit.kernels import MapKernel
+from normkit.nn.conditional.base import check_condition, check_shape, refuse_where
+from normkit.nn.core.base import Device, DType
+from normkit.nn.core.sharding import accepts_shards
+from normkit.nn.vision.base import ChannelsFirst, like
+
+
+@register(
+    "adain",
+    family="conditional",
+    paper="arXiv:1703.06868",
+    checked_against="the usual port of the paper's code, and TSIT's; with masks, its formula",
+    traits={"per_sample", "parameter_free", "fused"},
+)
+class AdaIN(ChannelsFirst):
+    """Give each channel the mean and deviation that it has in a style.
+
+    ``y = alpha * a + (1 - alpha) * x``, with ``a = (x - mean(x)) / std(x) * std(style) +
+    mean(style)`` over the positions, and ``std = sqrt(unbiased variance + eps)``. Three later
+    methods are forms of it:
+
+    - FAdaIN (TSIT, arXiv:2007.12072) passes masks.
+    - Content-aware AdaIN (AttenST, arXiv:2503.07307) is ``alpha=0.6``. Its code adds eps outside
+      the root.
+    - Cross-modal AdaIN (StyleStudio, arXiv:2412.08503) is ``axis=-1``, with the text's attention
+      output as ``x`` and the image's as ``style``. Its code has no eps.
+
+    Args:
+        content_weight: The weight of ``x``, if not ``1 - alpha``.
+        axis: Where the channels are: 1, or -1 for ``(batch, tokens, dim)``.
+
+    Example:
+        >>> x, style = torch.tensor([[[0.0, 1.0, 2.0]]]), torch.tensor([[[30.0, 10.0, 20.0]]])
+        >>> AdaIN(1, eps=0.0)(x, style).tolist()
+        [[[10.0, 20.0, 30.0]]]
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        alpha: float = 1.0,
+        content_weight: float | None = None,
+        axis: Literal[1, -1] = 1,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim, eps)
+        check_axis(axis)
+        self.alpha, self.axis = check_float("alpha", alpha), axis
+        self.content_weight = (
+            None if content_weight is None else check_float("content_weight", content_weight)
+        )
+
+    @accepts_shards
+    def forward(
+        self, x: Tensor, style: Tensor, mask: Tensor | None = None, style_mask: Tensor | None = None
+    ) -> Tensor:
+        """Restyle ``x``. ``style`` has its batch, channels and rank, and positions of its own.
+
+        A mask is true or 1 where its side's statistics are taken, and ``x`` is unchanged outside
+        its own. It is ``(batch, 1, ...)`` and is resized by nearest neighbour, or with ``axis=-1``
+        it has exactly one value a token.
+        """
+        self._check_pair(x, style)
+        inside = self._region("mask", mask, x)
+        style_inside = self._region("style_mask", style_mask, style)
+        kept = 1 - self.alpha if self.content_weight is None else self.content_weight
+
+        def formula(content: Tensor, style: Tensor) -> Tensor:
+            centred, _, deviation = self._moments(content, inside)
+            _, mean, spread = self._moments(style, style_inside)
+            y = centred * (self.alpha * spread / deviation) + self.alpha * mean
+            if kept:
+                y = y + kept * content
+            return y if inside is None else y.where(inside, content)
+
+        settings: dict[str, Any] = {"mask": inside, "style_mask": style_inside, "kept": kept}
+        kernel = MapKernel("adain", self.eps, correction=1, alpha=self.alpha, **settings)
+        if self.axis == 1:
+            return like(evaluate(formula, kernel, x, style), x)
+        y = evaluate(formula, kernel, x.movedim(-1, 1), style.movedim(-1, 1))
+        return like(y.movedim(1, -1), x)
+
+    def _moments(self, x: Tensor, inside: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return ``x - mean``, the mean and the deviation."""
+        if inside is None:
+            centred, mean = feature_maps.centre(x, "hw")
+            variance = feature_maps.mean_square(centred, "hw", unbiased=True)
+        else:
+            count = feature_maps.total(inside, "hw")
+            mean = feature_maps.total(x.where(inside, 0.0), "hw") / count
+            centred = (x - mean).where(inside, 0.0)
+            variance = feature_maps.total(centred.square(), "hw") / (count - 1)
+        return centred, mean, (variance + self.eps).sqrt()
+
+    def _check_pair(self, x: Tensor, style: Tensor) -> None:
+        check_input("AdaIN", x)
+        if x.dim() < 3 or x.size(self.axis) != self.dim:
+            layout = f"{self.dim}, positions..." if self.axis == 1 else f"tokens, {self.dim}"
+            raise InputError(
+                f"AdaIN was built for (batch, {layout}), but got shape {tuple(x.shape)}. Build it "
+                "for that many channels, with axis=1 or axis=-1 for where they are."
+            )
+        shape: list[int | None] = [x.size(0), *[None] * (x.dim() - 1)]
+        shape[self.axis] = self.dim
+        fix = "Give each sample a style with the input's channels; expand one that they share"
+        check_condition(self, "style", style, x, shape, fix)
+        if 1 in (feature_maps.count(side.movedim(self.axis, 1), "hw") for side in (x, style)):
+            raise InputError(
+                "AdaIN needs two positions or more on each side for a deviation, but got shapes "
+                f"{tuple(x.shape)} and {tuple(style.shape)}. For a style vector, use AdaLIN."
+            )
+
+    def _region(self, name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
+        """Return a mask as booleans, ``(batch, 1, ...)`` with the positions of ``x``."""
+        if mask is None:
+            return None
+        if not isinstance(mask, Tensor):
+            raise InputError(f"AdaIN takes {name} as a tensor, but got {type(mask).__name__}.")
+        if self.axis == 1:
+            shape = (x.size(0), 1, *[None] * (x.dim() - 2))
+            check_shape(self, name, mask, x, shape, "Give each sample a mask with one channel")
+        else:
+            check_shape(self, name, mask, x, x.shape[:-1], "Give each token one value")
+            mask = mask[:, None]
+        refuse_where(
+            (mask != 0) & (mask != 1), f"AdaIN's {name} must hold only 0 and 1. Pass {name} > 0.5."
+        )
+        positions = x.movedim(self.axis, 1).shape[2:]
+        if mask.shape[2:] != positions:
+            mask = torch.nn.functional.interpolate(mask.float(), positions, mode="nearest")
+        inside = (mask != 0).to(x.device)
+        shapes = "" if torch.compiler.is_compiling() else f" of shape {tuple(x.shape)}"
+        refuse_where(
+            feature_maps.total(inside, "hw") < 2,
+            f"AdaIN's {name} keeps fewer than two positions of a sample, at the size of its "
+            f"input{shapes}. A deviation needs two: widen the mask, or leave that sample out.",
+        )
+        return inside
+
+
+@register(
+    "adalin",
+    family="conditional",
+    paper="arXiv:1907.10830",
+    checked_against="the authors' code",
+    traits={"per_sample"},
+)
+class AdaLIN(ChannelsFirst):
+    """Mix instance norm and layer norm, then scale and shift by a style.
+
+    ``y = (rho * IN(x) + (1 - rho) * LN(x)) * scale + shift``, with unbiased variances and one
+    ``rho`` a channel. The caller's network makes ``scale`` and ``shift``, each ``(batch, dim)``.
+    :func:`normkit.attach` clips ``rho`` to [0, 1] after each step; a clamp in the forward pass
+    would stop its gradient for good. From "U-GAT-IT".
+
+    Example:
+        >>> x, scale, shift = torch.tensor([[[0.0, 1.0, 2.0]]]), torch.ones(1, 1), torch.ones(1, 1)
+        >>> AdaLIN(1, eps=0.0)(x, 3 * scale, shift).tolist()
+        [[[-2.0, 1.0, 4.0]]]
+    """
+
+    rho: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        rho_init: float = 0.9,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim, eps)
+        self.rho_init = check_fraction("rho_init", rho_init)
+        self._learn(device, dtype, rho=(dim, rho_init))
+
+    @accepts_shards
+    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        self.check(x, "hw")
+        for name, values in (("scale", scale), ("shift", shift)):
+            check_condition(
+                self, name, values, x, x.shape[:2], "Give one value a sample and channel"
+            )
+        z = feature_maps.instance_layer_mix(upcast(x), self.rho, self.eps)
+        return like(feature_maps.affine(z, scale, shift), x)
+
+    def after_step(self) -> None:
+        self.rho.detach().clamp_(0, 1)

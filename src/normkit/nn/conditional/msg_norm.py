@@ -1,0 +1,66 @@
+"""Normalizing what a graph network's node receives from its neighbours."""
+
+from torch import Tensor, nn
+from torch.linalg import vector_norm
+
+from normkit._options import check_bool, check_float, check_int
+from normkit.catalog import register
+from normkit.errors import InputError
+from normkit.functional.checks import check_input
+from normkit.functional.statistics import upcast
+from normkit.nn.conditional.base import check_condition
+from normkit.nn.core.base import Device, DType, Norm, keep_channels_last
+from normkit.nn.core.sharding import accepts_shards
+
+
+@register(
+    "msgnorm",
+    family="conditional",
+    paper="arXiv:2006.07739",
+    checked_against="the authors' code",
+    traits={"per_token"},
+)
+class MsgNorm(Norm):
+    """Give a node's aggregated message the length of the node's own features.
+
+    ``y = scale * ||node|| * message / max(||message||, 1e-12)``, with one ``scale``. The caller
+    goes on with ``mlp(node + y)``. From "DeeperGCN", whose code takes the node first.
+
+    Args:
+        p: The order of both norms.
+
+    Example:
+        >>> MsgNorm(2)(torch.tensor([[0.0, -80.0]]), torch.tensor([[3.0, 4.0]])).tolist()
+        [[0.0, -5.0]]
+    """
+
+    scale: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        p: float = 2,
+        learn_scale: bool = True,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.p = check_int("dim", dim), check_float("p", p, at_least=1)
+        self.learn_scale = check_bool("learn_scale", learn_scale)
+        self._learn(device, dtype, scale=(1, 1))
+        self.scale.requires_grad_(self.learn_scale)
+
+    @accepts_shards
+    def forward(self, message: Tensor, node: Tensor) -> Tensor:
+        check_input("MsgNorm", message)
+        if message.size(-1) != self.dim:
+            raise InputError(
+                f"MsgNorm was built for (nodes, {self.dim}), but got a message of shape "
+                f"{tuple(message.shape)}. Build it with dim={message.size(-1)}."
+            )
+        fix = "Aggregate the messages first, so that each node has one"
+        check_condition(self, "node", node, message, message.shape, fix)
+        direction = nn.functional.normalize(upcast(message), self.p, dim=-1)
+        y = direction * (self.scale * vector_norm(upcast(node), self.p, dim=-1, keepdim=True))
+        return keep_channels_last(y.to(message.dtype).contiguous(), message)

@@ -1,0 +1,1 @@
+"""What the layers share: base classes, padding masks, checkpointing and sharding."""

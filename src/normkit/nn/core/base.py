@@ -1,0 +1,206 @@
+"""What all layers share, so that a class holds only what its paper added."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from normkit._options import check_int
+from normkit.errors import InputError
+from normkit.functional.checks import check_input
+from normkit.functional.statistics import upcast
+from normkit.nn.core.sharding import Shardable, accepts_shards
+
+Device: TypeAlias = torch.device | str | int | None
+DType: TypeAlias = torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a module's ``on_attach`` learns of the run. See :func:`normkit.attach`."""
+
+    optimizer: torch.optim.Optimizer | None = None
+    steps: int | None = None
+    accumulation: int = 1
+    scaler: torch.amp.GradScaler | None = None
+    process_group: Any = None
+
+
+class Split(NamedTuple):
+    """A layer in eval, as ``scale * u + shift`` in float64.
+
+    ``u`` is the output of the catalogue layer ``inner``, or the input less its mean over the
+    channels if it is ``centred``, or else the input itself.
+    """
+
+    scale: Tensor
+    shift: Tensor
+    inner: tuple[str, Mapping[str, Any]] | None = None
+    centred: bool = False
+
+
+class Norm(Shardable):
+    """A layer whose parameters start at constants."""
+
+    #: Vectors that take weight decay, against the usual rule. ``param_groups`` reads this.
+    decayed: ClassVar[tuple[str, ...]] = ()
+
+    #: Whether ``eps`` is added to a variance or mean square, so that ``swap`` may carry one over.
+    eps_on_variance: ClassVar[bool] = True
+
+    #: The child that takes over the gain and bias of a swapped-out norm, if not the layer itself.
+    heir: ClassVar[str] = ""
+
+    #: Whether its output has jumps, which ``fold`` could miss in measuring whether it is affine.
+    jumps: ClassVar[bool] = False
+
+    #: With the trait ``has_activation``: what ``swap`` puts after a plain norm that replaces it.
+    nearest_activation: ClassVar[str] = "relu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._starts: dict[str, float] = {}
+
+    def _learn(
+        self,
+        device: Device,
+        dtype: DType,
+        **parameters: tuple[int | tuple[int, ...], float] | None,
+    ) -> None:
+        """Add parameters, each given as ``(shape, start)``, or as None if it is left out."""
+        for name, description in parameters.items():
+            if description is None:
+                self.register_parameter(name, None)
+                continue
+            shape, self._starts[name] = description
+            values = torch.empty(shape, device=device, dtype=dtype).fill_(self._starts[name])
+            self.register_parameter(name, nn.Parameter(values))
+
+    def reset_parameters(self) -> None:
+        for name, start in self._starts.items():
+            nn.init.constant_(getattr(self, name), start)
+        for child in self.children():
+            if callable(reset := getattr(child, "reset_parameters", None)):
+                reset()
+
+    def calibrate(self, rows: Tensor) -> None:
+        """Set any running statistics to those of these tokens. It is called without gradient."""
+
+    def split(self) -> Split | None:
+        """Tell ``fold`` what of this layer it can move, where a measurement would not show it."""
+        return None
+
+    def keep_function(self) -> dict[str, Tensor]:
+        """Return the values, by name, that make this layer equal the norm it was swapped in for.
+
+        ``swap`` calls it once it has handed over that norm's gain and bias.
+        """
+        return {}
+
+    def extra_repr(self) -> str:
+        """Show the size, and each option that is not at its default."""
+        size, *options = inspect.signature(type(self)).parameters.values()
+        shown = [str(getattr(self, size.name, ""))]
+        for option in options:
+            value = getattr(self, option.name, option.default)
+            if option.name == "bias":
+                value = isinstance(value, Tensor)
+            if not isinstance(value, Tensor | nn.Module) and value != option.default:
+                shown.append(f"{option.name}={value!r}")
+        return ", ".join(shown)
+
+
+class TokenNorm(Norm):
+    """A layer from ``(..., dim)`` to ``(..., dim)``. A subclass writes :meth:`normalize`."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = check_int("dim", dim)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @accepts_shards
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
+        return keep_channels_last(self.normalize(x), x)
+
+    def check(self, x: Tensor) -> None:
+        check_input(type(self).__name__, x)
+        if x.size(-1) != self.dim:
+            raise InputError(
+                f"{type(self).__name__} was built for {self.dim} channels in the last axis, but "
+                f"got shape {tuple(x.shape)}. Build it with dim={x.size(-1)}, or move the "
+                "channels last."
+            )
+
+
+class Buffered(nn.Module):
+    """A module whose buffers stay in float32 or wider, and finite."""
+
+    def commit(self, wanted: Tensor | bool, **values: Tensor) -> Tensor:
+        """Give buffers new values: all of them if wanted and finite, or none. Return which."""
+        buffers = {name: getattr(self, name) for name in values}
+        values = {name: value.to(buffers[name].dtype) for name, value in values.items()}
+        floats = [value.flatten() for value in values.values() if value.is_floating_point()]
+        if floats:
+            wanted = torch.cat(floats).mul(0).sum().eq(0) & wanted  # inf * 0 is NaN
+        assert isinstance(wanted, Tensor)
+        for name, value in values.items():
+            buffers[name].copy_(torch.where(wanted, value, buffers[name]))
+        return wanted
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep the statistics out of half types, in which small updates would round away."""
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        for name, buffer in self._buffers.items():
+            old = before[name]
+            if buffer is not None and old is not None and buffer.element_size() == 2:
+                self._buffers[name] = upcast(old).to(buffer.device)
+        return self
+
+
+class Stateful(Norm, Buffered):
+    """A layer with running statistics."""
+
+    def _track(
+        self, device: Device, dtype: DType, **buffers: tuple[int | tuple[int, ...], float]
+    ) -> None:
+        """Add buffers, each given as ``(shape, start)``, in float32 or wider."""
+        dtype = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+        for name, (shape, start) in buffers.items():
+            self._starts[name] = start
+            self.register_buffer(name, torch.empty(shape, device=device, dtype=dtype).fill_(start))
+
+
+class StatefulNorm(TokenNorm, Stateful):
+    """A token layer with buffers."""
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """Return ``getattr(module, name)``, several times faster if it is a parameter or a buffer."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def check_channels_first(layer: nn.Module, x: Tensor, dim: int) -> None:
+    name = type(layer).__name__
+    check_input(name, x)
+    if x.dim() < 2 or x.size(1) != dim:
+        raise InputError(
+            f"{name} was built for (batch, {dim}, ...), but got shape {tuple(x.shape)}. "
+            "Build it for that many channels, or move the channels to axis 1."
+        )
+
+
+def keep_channels_last(y: Tensor, x: Tensor) -> Tensor:
+    """Give the contiguous ``y`` the channels-last memory format, if ``x`` has it."""
+    # Spelled with strides and movedim, because vmap has no memory formats.
+    if x.dim() in (4, 5) and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+        return y.movedim(1, -1).contiguous().movedim(-1, 1)
+    return y

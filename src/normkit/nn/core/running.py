@@ -1,0 +1,148 @@
+"""What layers with running statistics over tokens share: masks, state, and one update a pass."""
+
+import contextlib
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit._model import masks
+from normkit._options import check_bool, check_int
+from normkit.errors import InputError
+from normkit.functional.ranks import Ranks, gathered, is_sharded, ranks_in
+from normkit.functional.tokens import Tokens
+from normkit.nn.core.base import Device, StatefulNorm, Training, keep_channels_last
+from normkit.nn.core.passes import Pass, Passes, is_repeat
+from normkit.nn.core.sharding import accepts_shards
+
+
+@dataclass(eq=False)
+class _Surroundings:
+    """What a layer knows of the loop around it. A copy of the layer starts without."""
+
+    training: Training = field(default_factory=Training)
+    mask: Tensor | None = None
+    auxiliary_loss: Tensor | None = None
+    passes: Passes = field(default_factory=Passes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Surroundings, ()
+
+
+class RunningNorm(StatefulNorm):
+    """A layer that keeps statistics of the tokens that it trained on.
+
+    A subclass writes :meth:`normalize` for eval and :meth:`in_training`. The latter reads and moves
+    state only inside ``this.once``, and moves it only through :meth:`commit`.
+    """
+
+    num_batches_tracked: Tensor
+
+    def __init__(self, dim: int, synchronize: bool) -> None:
+        super().__init__(dim)
+        self.synchronize = check_bool("synchronize", synchronize)
+        self._surroundings = _Surroundings()
+        self._shares: dict[str, float] = {}
+
+    def in_training(self, rows: Tensor, this: Pass) -> Tensor:
+        raise NotImplementedError
+
+    @accepts_shards
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Normalize ``x``. ``mask`` has the shape ``x.shape[:-1]``, and is true at real tokens."""
+        self.check(x)
+        mask = masks.exact_rows(type(self).__name__, mask, x.shape[:-1])
+        if not self.training:
+            return keep_channels_last(self.normalize(x), x)
+        rows = x.reshape(-1, self.dim)
+        y = self.in_training(rows, self._open(rows, mask, x.shape[:-1]))
+        return keep_channels_last(y.view(x.shape), x)
+
+    def local_axes(self, rank: int) -> Container[int]:
+        return range(rank - 1)  # in training, :meth:`_open` joins the shards' statistics
+
+    def before_sharding(self, argument: Any) -> Any:
+        """A shard of a float mask may be all zeros, for which a whole one would be refused."""
+        if argument is None or (is_sharded(argument) and argument.dtype == torch.bool):
+            return argument
+        return masks.as_mask(gathered(argument))
+
+    def _open(self, rows: Tensor, mask: Tensor | None, shape: torch.Size) -> Pass:
+        name, around, part = type(self).__name__, self._surroundings, self.part
+        if is_repeat():
+            return around.passes.recall(name, rows)
+        if mask is None and around.mask is not None:
+            whole_shape = shape if part is None else part.shape[: len(shape)]
+            mask = masks.fitted_rows(name, around.mask, whole_shape)
+            mask = mask if part is None else part.of(mask.view(whole_shape)).flatten()
+        loss_scale: Tensor | float
+        if part is not None:
+            ranks, loss_scale = part.ranks(), 1
+        else:
+            ranks = ranks_in(around.training.process_group) if self.synchronize else Ranks()
+            # Data parallelism averages gradients afterwards, so until then they are too large.
+            loss_scale = ranks.size
+        if around.training.scaler is not None:
+            loss_scale *= around.training.scaler.scale(torch.full((), 1.0, device=rows.device))
+        tokens = Tokens(None if mask is None else mask.to(rows.device), ranks)
+        this = Pass(tokens, loss_scale)
+        around.passes.remember(this, rows)
+        return this
+
+    def _count(self, device: Device, name: str = "num_batches_tracked") -> None:
+        self._starts[name] = 0
+        self.register_buffer(name, torch.zeros((), dtype=torch.int64, device=device))
+
+    def _schedule(
+        self, name: str, steps: int | None, default: int, share: float, *, at_least: int = 0
+    ) -> int:
+        """Return a length in steps. One that the user left out becomes a share of a known run."""
+        if steps is None:
+            self._shares[name] = share
+        return default if steps is None else check_int(name, steps, at_least=at_least)
+
+    def on_attach(self, training: Training) -> None:
+        self._surroundings.training = training
+        if training.steps is not None:
+            for name, share in self._shares.items():
+                setattr(self, name, max(1, round(share * training.steps * training.accumulation)))
+
+
+@contextlib.contextmanager
+def token_mask(model: nn.Module, mask: Any) -> Iterator[None]:
+    """Tell a model's batch-statistics norms which tokens are real, without passing it to each.
+
+    Only the forward pass need lie inside, also under activation checkpointing. The innermost
+    ``token_mask`` around a layer counts, and a mask passed to the layer itself overrides it.
+
+    Args:
+        model: Any module, or the part of one that sees these tokens.
+        mask: ``(batch, length)``, true or 1 at real tokens, as a tokenizer's ``attention_mask``.
+            None means that all are real.
+
+    Example:
+        >>> model = nn.Sequential(normkit.create("masked_batchnorm", 1, momentum=1.0))
+        >>> with token_mask(model, [[1, 1, 0]]):
+        ...     y = model(torch.tensor([[[1.0], [3.0], [999.0]]]))
+        >>> model[0].running_mean.tolist()
+        [2.0]
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"token_mask takes a model and then a mask, not a {type(model).__name__}.")
+    real = None if mask is None else masks.as_mask(gathered(mask))
+    if real is not None and real.dim() > 3:
+        raise InputError(
+            f"token_mask needs one value a token, as in (batch, length), but got shape "
+            f"{tuple(real.shape)}. Pass the padding mask, not an additive or attention-shaped one."
+        )
+    layers = [layer._surroundings for layer in model.modules() if isinstance(layer, RunningNorm)]
+    before = [around.mask for around in layers]
+    try:
+        for around in layers:
+            around.mask = real
+        yield
+    finally:
+        for around, previous in zip(layers, before, strict=True):
+            around.mask = previous

@@ -1,0 +1,109 @@
+"""LayerNorm and RMSNorm computed for tight memory or a narrow number format."""
+
+from torch import Tensor
+
+from normkit import functional
+from normkit._options import check_bool, check_float
+from normkit.catalog import register
+from normkit.nn.core.base import Device, DType, TokenNorm
+
+_SHARING_TRAITS = {"per_token", "scale_invariant", "parameter_free", "fused"}
+
+
+@register(
+    "ms_layernorm",
+    paper="arXiv:2406.16282",
+    checked_against="torch.nn.LayerNorm, gradients included",
+    traits=_SHARING_TRAITS | {"shift_invariant"},
+)
+class MSLayerNorm(TokenNorm):
+    """Weightless LayerNorm that shares its saved tensor with the next linear (MS-LN).
+
+    Backward needs only the output ``z`` and ``r = 1 / rms``:
+    ``dx = r * (dz - mean(dz) - z * mean(dz * z))``. A linear that reads ``z`` keeps it anyway, so
+    the norm's input can be freed. A gain belongs in that linear. Nothing is saved if it is frozen
+    or if dropout lies between. Under autocast the output has the autocast type, and it must not
+    be changed in place.
+
+    Example:
+        >>> MSLayerNorm(2, eps=0.0)(torch.tensor([1.0, 5.0])).tolist()
+        [-1.0, 1.0]
+    """
+
+    def __init__(
+        self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
+    ) -> None:
+        super().__init__(dim)
+        self.eps = check_float("eps", eps, at_least=0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.ms_layer_norm(x, eps=self.eps)
+
+
+@register(
+    "ms_rmsnorm",
+    paper="arXiv:2406.16282",
+    checked_against="torch.nn.RMSNorm, gradients included",
+    traits=_SHARING_TRAITS,
+)
+class MSRMSNorm(TokenNorm):
+    """Weightless RMSNorm that shares its saved tensor with the next linear (MS-RMSNorm).
+
+    As :class:`MSLayerNorm`, with ``dx = r * (dz - z * mean(dz * z))``.
+
+    Example:
+        >>> MSRMSNorm(2, eps=0.0)(torch.tensor([4.0, -4.0])).tolist()
+        [1.0, -1.0]
+    """
+
+    def __init__(
+        self, dim: int, *, eps: float = 1e-6, device: Device = None, dtype: DType = None
+    ) -> None:
+        super().__init__(dim)
+        self.eps = check_float("eps", eps, at_least=0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.ms_rms_norm(x, eps=self.eps)
+
+
+@register(
+    "fp16_layernorm",
+    paper="arXiv:2312.10359",
+    checked_against="LayerNorm in float64",
+    traits={"per_token", "scale_invariant", "shift_invariant"},
+)
+class FP16LayerNorm(TokenNorm):
+    """LayerNorm behind a pre-normalizer, for hardware that must sum in float16.
+
+    Each token is first divided by a bound on its size, so that no square or sum overflows; see
+    :func:`normkit.functional.fp16_layer_norm`. Export this to such hardware. Where sums can be
+    taken in float32, :class:`LayerNorm` is faster and more exact, and has the same state dict.
+
+    It follows the paper's abstract. The paper divides by the mean absolute deviation, which can
+    overflow beyond 361 channels; our bound cannot.
+
+    Example:
+        >>> FP16LayerNorm(2).half()(torch.tensor([-60000.0, 60000.0]).half()).round().tolist()
+        [-1.0, 1.0]
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        bias: bool = True,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim)
+        self.eps = check_float("eps", eps, at_least=0)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.fp16_layer_norm(x, self.weight, self.bias, eps=self.eps)

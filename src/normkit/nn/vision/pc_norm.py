@@ -1,0 +1,179 @@
+"""Norms that choose how much of an image's style to remove.
+
+The first three are defined on the spectrum of each plane: the amplitude of one map, with the phase
+of another. But a shift changes only the bin of frequency zero, and a positive scale changes no
+phase, so they need no Fourier transform and work at any rank.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit._options import check_float
+from normkit.catalog import register
+from normkit.functional.feature_maps import Over, affine, instance_layer_mix, mean, standardize
+from normkit.nn.core.base import Device, DType
+from normkit.nn.vision.base import MapNorm
+
+_DAC: dict[str, Any] = {
+    "family": "feature_map",
+    "paper": "arXiv:2303.02328",
+    "checked_against": "the authors' code, without its floor on the spectrum",
+}
+
+
+@register("pcnorm", traits={"batch_statistics"}, **_DAC)
+class PCNorm(MapNorm):
+    """BatchNorm that keeps the phase, and so the content, of each plane.
+
+    ``y = weight * (x - m + sign(m) |m - μ|) / s + bias``, where ``m`` is the plane's mean, and
+    ``μ`` and ``s`` are BatchNorm's. It jumps where ``m`` passes zero. From Lee et al. (2023),
+    "Decompose, Adjust, Compose", which puts it on a ResNet's downsampling shortcuts. The authors'
+    code has a floor of 1e-5 on the spectrum, which this leaves out.
+
+    Example:
+        >>> PCNorm(1)(torch.tensor([[[100.0]], [[300.0]]])).round().tolist()
+        [[[1.0]], [[1.0]]]
+    """
+
+    jumps = True
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim, eps)
+        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0))
+        self._track_batches(momentum, device, dtype)
+
+    def phase(self, plane_mean: Tensor, above_batch: Tensor) -> Tensor:
+        """Given ``m`` and ``m - μ``, return the number whose sign a plane's mean takes."""
+        return plane_mean
+
+    def normalize(self, x: Tensor) -> Tensor:
+        z, _, scale = self.batch_norm(x)
+        level = mean(z, "hw")
+        positive = self.phase(mean(x.detach(), "hw"), level / scale) >= 0
+        signed = torch.where(positive, level.abs(), -level.abs())
+        return affine(z + (signed - level), self.weight, self.bias)
+
+
+@register("ccnorm", traits={"batch_statistics"}, **_DAC)
+class CCNorm(PCNorm):
+    """Between PCNorm and BatchNorm: keep the phase of a partly centred plane.
+
+    It is :class:`PCNorm` with ``sign(m - λ μ)``, where ``λ = softmax(mix / temperature)[0]``.
+    ``mix`` acts only through that sign, so its gradient is zero and it is frozen: the authors' code
+    moves it by rounding noise alone. Set it by hand, or load it.
+
+    Example:
+        >>> CCNorm(1)(torch.tensor([[[50.0]], [[350.0]]])).round().tolist()
+        [[[-1.0]], [[1.0]]]
+    """
+
+    mix: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        temperature: float = 1e-6,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim, eps=eps, momentum=momentum, device=device, dtype=dtype)
+        self.temperature = check_float("temperature", temperature, above=0)
+        self._learn(device, dtype, mix=(2, 0))
+        self.mix.requires_grad_(False)
+
+    def phase(self, plane_mean: Tensor, above_batch: Tensor) -> Tensor:
+        shares = torch.softmax(self.mix.to(plane_mean.dtype) / self.temperature, 0)
+        return shares[0] * above_batch + shares[1] * plane_mean
+
+
+@register("scnorm", traits={"per_sample"}, **_DAC)
+class SCNorm(MapNorm):
+    """A learned mix of InstanceNorm and the identity.
+
+    ``y = weight * (λ₀ IN(x) + λ₁ x) + bias``, with ``λ = softmax(mix / temperature)``. The paper
+    puts it after each of a ResNet's first three stages. For the source see :class:`PCNorm`.
+
+    Example:
+        >>> SCNorm(1)(torch.tensor([[[1.0, 99.0]]])).round(decimals=3).tolist()
+        [[[0.0, 50.0]]]
+    """
+
+    weight: Tensor
+    bias: Tensor
+    mix: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-5,
+        temperature: float = 0.1,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim, eps)
+        self.temperature = check_float("temperature", temperature, above=0)
+        self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), mix=(2, 0))
+
+    def spans(self) -> list[Over]:
+        return ["hw"]
+
+    def normalize(self, x: Tensor) -> Tensor:
+        shares = torch.softmax(self.mix.to(x.dtype) / self.temperature, 0)
+        z = shares[0] * standardize(x, "hw", self.eps) + shares[1] * x
+        return affine(z, self.weight, self.bias)
+
+
+@register(
+    "iln",
+    family="feature_map",
+    paper="arXiv:1907.10830",
+    checked_against="the authors' code",
+    traits={"per_sample", "scale_invariant", "shift_invariant"},
+)
+class ILN(MapNorm):
+    """A learned mix, for each channel, of InstanceNorm and a norm over the whole sample.
+
+    ``y = weight * (rho * IN(x) + (1 - rho) * LN(x)) + bias``, both with the unbiased variance.
+    ``rho`` starts at 0. :func:`normkit.attach` clips it to ``[0, 1]`` after each optimizer step: a
+    clamp in the forward pass would stop its gradient for good. From Kim et al. (2020), "U-GAT-IT".
+
+    Example:
+        >>> ILN(1)(torch.tensor([[[0.0, 50.0, 100.0]]])).round().tolist()
+        [[[-1.0, 0.0, 1.0]]]
+    """
+
+    rho: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
+    ) -> None:
+        super().__init__(dim, eps)
+        self._learn(device, dtype, rho=(dim, 0), weight=(dim, 1), bias=(dim, 0))
+
+    def spans(self) -> list[Over]:
+        return ["hw"]
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return affine(instance_layer_mix(x, self.rho, self.eps), self.weight, self.bias)
+
+    def after_step(self) -> None:
+        self.rho.detach().clamp_(0, 1)
