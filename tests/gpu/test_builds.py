@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from normkit.kernels import BFLOAT16, Kernel  # noqa: E402
 from normkit.kernels import triton as kernels  # noqa: E402
-from normkit.kernels.triton import rows  # noqa: E402
+from normkit.kernels.triton import tiles  # noqa: E402
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -76,10 +76,10 @@ def step(case, rows, dtype=torch.bfloat16, *, add=False):
 
 def surrogate_step(rows):
     x, mask, vector = empty(rows, 768), empty(rows, dtype=torch.bool), empty(768, dtype=torch.float)
-    kernels.surrogate.square_sums(x, mask)
-    kernels.surrogate.rescaled(x, vector, vector)
-    kernels.surrogate.gradient_sums(x, x, mask)
-    kernels.surrogate.corrected(x, x, mask, vector, vector)
+    kernels.channelwise.square_sums(x, mask)
+    kernels.channelwise.rescaled(x, vector, vector)
+    kernels.channelwise.gradient_sums(x, x, mask)
+    kernels.channelwise.corrected(x, x, mask, vector, vector)
 
 
 def assert_sound(built):
@@ -106,7 +106,7 @@ def spilled(kernel):
 
 
 def test_every_method_is_built():
-    assert set(rows.METHODS) <= {*CASES, "square_sums", "gradient_sums", "rescale"}
+    assert set(tiles.METHODS) <= {*CASES, "square_sums", "gradient_sums", "rescale"}
 
 
 @pytest.mark.parametrize("case", CASES)

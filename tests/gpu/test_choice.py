@@ -24,7 +24,7 @@ import triton.language as tl  # noqa: E402
 
 from normkit.kernels.triton import launch  # noqa: E402
 from normkit.kernels.triton.methods import dyt  # noqa: E402
-from normkit.kernels.triton.rows import METHODS  # noqa: E402
+from normkit.kernels.triton.tiles import METHODS  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

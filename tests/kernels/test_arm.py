@@ -7,7 +7,7 @@ import numba
 import pytest
 
 from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
-from normkit.kernels.cpu import jit, runs
+from normkit.kernels.cpu import jit, rows
 from normkit.kernels.cpu.methods import dyt
 from normkit.kernels.cpu.vision import group_norm, sweeps
 
@@ -32,9 +32,9 @@ def arm_assembly(function, signature):
 
 
 def test_a_kernel_with_every_conversion_and_tanh_compiles(monkeypatch):
-    monkeypatch.setattr(runs, "inner_address", arm_assembly)
+    monkeypatch.setattr(rows, "inner_address", arm_assembly)
     types = BFLOAT16, FLOAT16, FLOAT32
-    assembly = runs.address.__wrapped__(dyt.dyt_backward, runs.known(768, 0), *types)
+    assembly = rows.address.__wrapped__(dyt.dyt_backward, rows.known(768, 0), *types)
     assert "prfm" in assembly  # Arm's prefetch
     assert not re.search(r"\bbl\s+__(extend|trunc|gnu)", assembly)  # helpers that Numba lacks
 

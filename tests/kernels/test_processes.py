@@ -10,7 +10,7 @@ import torch
 from support import assert_near, exact_results, results, run_python, trained
 
 from normkit import functional
-from normkit.kernels.cpu import runs, threads
+from normkit.kernels.cpu import rows, threads
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's sysconf")
 
@@ -110,9 +110,9 @@ def test_an_install_with_nowhere_to_cache():
 
 def test_a_new_shape_compiles_nothing():
     results(trained("rmsnorm", 8), *torch.randn(2, 3, 8))
-    compiled = runs.address.cache_info().misses
+    compiled = rows.address.cache_info().misses
     results(trained("rmsnorm", 1300), *torch.randn(2, 5, 211, 1300))
-    assert runs.address.cache_info().misses == compiled
+    assert rows.address.cache_info().misses == compiled
 
 
 @linux_only

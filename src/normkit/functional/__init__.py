@@ -5,11 +5,12 @@ Each function computes in float32 or wider and returns its input's type, unless 
 
 from normkit._exports import publish
 from normkit.functional.backend import use_backend
-from normkit.functional.float16 import fp16_layer_norm
 from normkit.functional.methods.dyt import bhyt, dyt, eln
-from normkit.functional.methods.layer_norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from normkit.functional.methods.layer_norm import add_layer_norm, fp16_layer_norm, layer_norm
 from normkit.functional.methods.ms_norm import ms_layer_norm, ms_rms_norm
-from normkit.functional.methods.scale_norm import crms_norm, partial_rms_norm, scale_norm, seed_norm
+from normkit.functional.methods.rms_norm import add_rms_norm, crms_norm, partial_rms_norm, rms_norm
+from normkit.functional.methods.scale_norm import scale_norm
+from normkit.functional.methods.seednorm import seed_norm
 
 __all__ = [
     "add_layer_norm",

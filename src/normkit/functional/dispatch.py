@@ -14,10 +14,9 @@ from normkit.functional.backend import (
     on_triton,
     takes_kernel,
 )
-from normkit.functional.native import by_torch
 from normkit.functional.self_check import trusted
 from normkit.functional.statistics import upcast
-from normkit.kernels import Kernel
+from normkit.kernels import FLOAT32, Kernel
 
 # formula(x, *parameters). Its arguments arrive in float32 or wider, and its result is cast back.
 Formula = Callable[..., Tensor]
@@ -178,3 +177,21 @@ def formula_gradients(
     wanted: list[Any] = [alias for alias, want in zip(aliases, needed, strict=True) if want]
     gradients = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=create_graph))
     return [next(gradients) if want else None for want in needed]
+
+
+def by_torch(kernel: Kernel, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor | None:
+    """Return the kernel's result from one operation of torch's, or None if it has none."""
+    if kernel.name not in ("layer_norm", "rms_norm", "weightless_rms_norm"):
+        return None
+    (weight, bias), (eps, rounding) = parameters, kernel.constants
+    zero_centered = weight is not None and kernel.offsets[0] != 0
+    mixed = any(tensor is not None and tensor.dtype != x.dtype for tensor in parameters)
+    centred = kernel.name == "layer_norm"
+    if zero_centered or mixed or rounding != FLOAT32 or (bias is not None and not centred):
+        return None
+    if torch.is_autocast_enabled(x.device.type):  # it would return float32
+        with torch.autocast(x.device.type, enabled=False):
+            return by_torch(kernel, x, parameters)
+    if centred:
+        return torch.layer_norm(x, x.shape[-1:], weight, bias, eps).contiguous()
+    return torch.rms_norm(x, x.shape[-1:], weight, eps).contiguous()

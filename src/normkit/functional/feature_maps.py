@@ -5,6 +5,8 @@ channels, and ``hw`` all positions, however many axes they have. A number is tha
 neighbouring channels, each with all positions of one sample.
 """
 
+from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
+
 import math
 from typing import Literal, TypeAlias
 
@@ -12,6 +14,9 @@ import torch
 from torch import Tensor
 
 from normkit.errors import InputError
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 Over: TypeAlias = Literal["nhw", "hw", "chw", "c"] | int
 
@@ -75,12 +80,6 @@ def standardize(x: Tensor, over: Over, eps: float, *, unbiased: bool = False) ->
     """Return ``(x - mean) / sqrt(variance + eps)``."""
     centred, _ = centre(x, over)
     return centred * torch.rsqrt(mean_square(centred, over, unbiased=unbiased) + eps)
-
-
-def instance_layer_mix(x: Tensor, rho: Tensor, eps: float) -> Tensor:
-    """Return U-GAT-IT's ``rho * IN(x) + (1 - rho) * LN(x)``, with unbiased variances."""
-    instance, layer = (standardize(x, over, eps, unbiased=True) for over in ("hw", "chw"))
-    return layer.lerp(instance, per_channel(rho, x))
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from normkit.errors import InputError
+from normkit.functional.feature_maps import CHANNELS_LAST
 from normkit.functional.ranks import Ranks, gathered
-from normkit.functional.vision.standard import CHANNELS_LAST
 
 
 class Part:

@@ -1,5 +1,8 @@
 """The steps that formulas are composed of."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,3 +31,7 @@ def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tens
     """Return ``weight * z + bias``, without whichever is missing."""
     y = z if weight is None else z * weight
     return y if bias is None else y + bias
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)

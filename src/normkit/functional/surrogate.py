@@ -111,7 +111,7 @@ class _Rescale(torch.autograd.Function):
             return torch.addcmul(bias, upcast(x), gain).to(x.dtype).contiguous()
         ctx.layouts = layouts(x, weight, scale)
         if on_triton(x, backend):
-            return kernels_for(x, backend).surrogate.rescaled(x, gain, bias)
+            return kernels_for(x, backend).channelwise.rescaled(x, gain, bias)
         return channel_affine(x, gain, bias)
 
     @staticmethod
@@ -122,7 +122,7 @@ class _Rescale(torch.autograd.Function):
         if fused and ctx.kernel is not None and (gradients := ctx.kernel(x, dy, weight)):
             return *gradients, None, None, None, None, None
         if fused:
-            kernels = kernels_for(x, ctx.backend).surrogate
+            kernels = kernels_for(x, ctx.backend).channelwise
             d_bias, product, real_product = kernels.gradient_sums(x, dy, tokens.mask)
         else:
             terms = weight_terms(upcast(dy), upcast(x), tokens)

@@ -87,7 +87,7 @@ def mean_square(x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
 def _square_sums(backend: str, x: Tensor, mask: Tensor | None) -> Tensor:
     if backend == "reference":
         return Tokens(mask).select(upcast(x).square(), 0.0).sum(0)
-    return kernels_for(x, backend).surrogate.square_sums(x, mask)
+    return kernels_for(x, backend).channelwise.square_sums(x, mask)
 
 
 def channel_affine(

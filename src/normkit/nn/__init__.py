@@ -15,6 +15,7 @@ from normkit.nn.placements.residual import Residual as Residual
 if TYPE_CHECKING:  # type checkers cannot read the records
     from normkit.nn.batch_norm import *  # noqa: F403
     from normkit.nn.conditional.adain import *  # noqa: F403
+    from normkit.nn.conditional.adalin import *  # noqa: F403
     from normkit.nn.conditional.attentive_batch_norm import *  # noqa: F403
     from normkit.nn.conditional.gdwct import *  # noqa: F403
     from normkit.nn.conditional.mip import *  # noqa: F403
@@ -30,12 +31,17 @@ if TYPE_CHECKING:  # type checkers cannot read the records
     from normkit.nn.online_norm import *  # noqa: F403
     from normkit.nn.poly_norm import *  # noqa: F403
     from normkit.nn.power_norm import *  # noqa: F403
+    from normkit.nn.repbn import *  # noqa: F403
+    from normkit.nn.rms_norm import *  # noqa: F403
     from normkit.nn.scale_norm import *  # noqa: F403
+    from normkit.nn.seednorm import *  # noqa: F403
+    from normkit.nn.unified_norm import *  # noqa: F403
     from normkit.nn.vision.batch_norm import *  # noqa: F403
     from normkit.nn.vision.ela import *  # noqa: F403
     from normkit.nn.vision.evonorm import *  # noqa: F403
     from normkit.nn.vision.evonorm_graph import *  # noqa: F403
     from normkit.nn.vision.gdn import *  # noqa: F403
+    from normkit.nn.vision.grn import *  # noqa: F403
     from normkit.nn.vision.group_norm import *  # noqa: F403
     from normkit.nn.vision.pc_norm import *  # noqa: F403
     from normkit.nn.vision.positional_norm import *  # noqa: F403

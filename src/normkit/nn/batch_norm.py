@@ -1,27 +1,29 @@
-"""BatchNorm for tokens, and the two forms that SLAB builds on it."""
+"""BatchNorm over tokens, with the padding left out."""
+
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from normkit._options import check_bool, check_float, check_fraction, check_int
-from normkit.catalog import Recipe, register
-from normkit.errors import InputError, unknown
-from normkit.functional.batch import masked_batch_norm
+from normkit._options import check_float, check_fraction
+from normkit.catalog import register
+from normkit.errors import InputError
+from normkit.functional.backend import cpu_kernels, current_backend, takes_kernel
+from normkit.functional.dispatch import backward_takes_kernel, formula_gradients, layouts
 from normkit.functional.statistics import upcast
-from normkit.functional.tokens import Tokens, channel_affine, mean_square
+from normkit.functional.tokens import Moments, Tokens, channel_affine, fused_moments
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.passes import Pass, pinned
 from normkit.nn.core.running import RunningNorm
-from normkit.nn.layer_norm import LayerNorm, RMSNorm
 
-_TRAITS = {"batch_statistics", "sees_ahead", "affine_in_eval", "fused"}
+BATCH_TRAITS = {"batch_statistics", "sees_ahead", "affine_in_eval", "fused"}
 
 
 @register(
     "masked_batchnorm",
     paper="arXiv:1502.03167",
     checked_against="torch.nn.BatchNorm1d on the real tokens alone",
-    traits=_TRAITS,
+    traits=BATCH_TRAITS,
 )
 class MaskedBatchNorm(RunningNorm):
     """Standardize each channel over the batch's real tokens.
@@ -98,122 +100,76 @@ class MaskedBatchNorm(RunningNorm):
         )
 
 
-@register("repbn", paper="arXiv:2405.11582", checked_against="the authors' code", traits=_TRAITS)
-class RepBN(MaskedBatchNorm):
-    """BatchNorm over tokens with a learned shortcut around it.
-
-    ``y = BN(x) + alpha * x``, with :class:`MaskedBatchNorm` and one ``alpha``. In eval ``fold``
-    removes it. From Guo et al. (2024), "SLAB".
-
-    Example:
-        >>> RepBN(1)(torch.tensor([[0.0], [100.0]])).round().tolist()
-        [[-1.0], [101.0]]
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-        alpha_init: float = 1.0,
-        synchronize: bool = True,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(
-            dim, eps=eps, momentum=momentum, synchronize=synchronize, device=device, dtype=dtype
-        )
-        self.alpha_init = check_float("alpha_init", alpha_init)
-        self._learn(device, dtype, alpha=(1, alpha_init))
+def masked_batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor | None, tokens: Tokens, eps: float
+) -> tuple[Tensor, Moments]:
+    """Return ``BN(x) + alpha * x``, where ``BN`` passes padding through, and the moments."""
+    backend = current_backend()
+    if not takes_kernel((x, weight, bias, alpha), backend):
+        y, moments = _formula(tokens, eps, x, weight, bias, alpha)
+        return y, Moments(*(value.detach() for value in moments))
+    moments = fused_moments(x.detach(), tokens)
+    return _Fused.apply(tokens, eps, backend, moments, x, weight, bias, alpha), moments
 
 
-_FIRST_NORMS: dict[str, type[LayerNorm | RMSNorm]] = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}
+def _formula(
+    tokens: Tokens, eps: float, x: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor | None
+) -> tuple[Tensor, Moments]:
+    wide = upcast(x)
+    # The first mean is only an origin. The second mends its rounding, and carries the gradient.
+    origin = tokens.means(wide.detach())[1][0]
+    distance = tokens.select(wide - origin, 0.0)
+    count, (shift, square) = tokens.means(distance, distance.square())
+    variance = (square - shift.square()).clamp_min(0)
+    y = tokens.select((distance - shift) * (weight * torch.rsqrt(variance + eps)) + bias, wide)
+    y = y if alpha is None else y + alpha * tokens.tamed(wide)
+    return y.to(x.dtype).contiguous(), Moments(count, origin + shift, variance)
 
 
-def _prepbn_recipe(width: int) -> Recipe:
-    options = {"norm": "rmsnorm", "start_at_zero": True}
-    return Recipe(
-        options=dict.fromkeys(("attention", "mlp", "final"), options),
-        note="from RMSNorm to a RepBN that starts at zero, over half of the run. Validation uses "
-        "RepBN alone, and so means little before then",
-    )
+class _Fused(torch.autograd.Function):
+    """Kernels subtract the mean as a float32. What that leaves over goes into their shifts."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tokens, eps: float, backend: str, moments: Moments, *inputs: Any
+    ) -> Tensor:
+        x, weight, bias, alpha = inputs
+        ctx.tokens, ctx.eps, ctx.backend, ctx.moments = tokens, eps, backend, moments
+        ctx.layouts = layouts(*inputs)
+        ctx.save_for_backward(*inputs)
+        centre, remainder, _, gain, skip = _coefficients(moments, eps, weight, alpha)
+        real = (centre, gain + skip, bias - remainder * gain + skip * centre)
+        zero = torch.zeros_like(gain)
+        return cpu_kernels().channelwise.masked_affine(x, tokens.mask, real, (zero, 1 + skip, zero))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        """``dx = gain (dy - mean(dy) - z mean(dy z)) + alpha dy``."""
+        inputs, tokens, needed = ctx.saved_tensors, ctx.tokens, ctx.needs_input_grad[4:]
+        if not backward_takes_kernel(ctx, inputs, dy):
+
+            def formula(*inputs: Any) -> Tensor:
+                return _formula(tokens, ctx.eps, *inputs)[0]
+
+            return None, None, None, None, *formula_gradients(formula, inputs, needed, dy)
+        x, weight, _, alpha = inputs
+        kernels = cpu_kernels().channelwise
+        centre, remainder, scale, gain, skip = _coefficients(ctx.moments, ctx.eps, weight, alpha)
+        total, product, _, padded_product = kernels.channel_sums(x, dy, tokens.mask, centre)
+        d_weight = (product - remainder * total) * scale
+        d_alpha = None if alpha is None else (product + centre * total + padded_product).sum()[None]
+        dx = None
+        if needed[0]:
+            _, (mean_dy, mean_dy_z) = tokens.average(torch.stack([total, d_weight]), len(x))
+            slope = -gain * scale * mean_dy_z
+            real = (centre, gain + skip, slope, -gain * mean_dy - remainder * slope)
+            dx = kernels.masked_gradient(x, dy, tokens.mask, real, 1 + skip)
+        return None, None, None, None, dx, d_weight, total, d_alpha
 
 
-@register(
-    "prepbn",
-    paper="arXiv:2405.11582",
-    checked_against="the authors' code",
-    traits=_TRAITS,
-    recipe=_prepbn_recipe,
-)
-class PRepBN(RunningNorm):
-    """Move from LayerNorm to RepBN in the course of training.
-
-    ``y = λ norm(x) + (1 - λ) repbn(x)``. ``λ`` is 1 in the warm-up, and then falls in a line from
-    ``start_ratio`` to 0. Eval uses ``repbn`` alone whatever ``λ`` is, so it misleads until the end
-    of the decay. From Guo et al. (2024), "SLAB". In the warm-up, RepBN's gradients are zero where
-    theirs are absent, as DistributedDataParallel needs.
-
-    Args:
-        warmup_steps: Forward passes on ``norm`` alone.
-        decay_steps: Forward passes until ``λ`` is 0. By default 300,000, or half an attached run.
-        norm: ``"layernorm"`` or ``"rmsnorm"``.
-        start_at_zero: RepBN's ``weight`` and ``alpha`` start at zero, as in the authors' language
-            model.
-        synchronize: Take statistics over all processes of ``torch.distributed``.
-
-    Example:
-        >>> PRepBN(2, eps=0.0)(torch.tensor([[3.0, 5.0], [8.0, 4.0]])).tolist()
-        [[-1.0, 1.0], [1.0, -1.0]]
-    """
-
-    heir = "norm"
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        warmup_steps: int = 0,
-        decay_steps: int | None = None,
-        start_ratio: float = 1.0,
-        norm: str = "layernorm",
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-        start_at_zero: bool = False,
-        synchronize: bool = True,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(dim, synchronize)
-        if norm not in _FIRST_NORMS:
-            raise unknown("first norm", norm, _FIRST_NORMS)
-        self.warmup_steps = check_int("warmup_steps", warmup_steps, at_least=0)
-        self.decay_steps = self._schedule("decay_steps", decay_steps, 300_000, 0.5, at_least=1)
-        self.start_ratio = check_fraction("start_ratio", start_ratio)
-        self.eps, self.start_at_zero = eps, check_bool("start_at_zero", start_at_zero)
-        self.norm: nn.Module = _FIRST_NORMS[norm](dim, eps, device=device, dtype=dtype)
-        self.repbn = RepBN(
-            dim, eps=eps, momentum=momentum, synchronize=synchronize, device=device, dtype=dtype
-        )
-        if start_at_zero:
-            self.repbn._learn(device, dtype, weight=(dim, 0), alpha=(1, 0))
-        self._count(device)
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return self.repbn(x)
-
-    def in_training(self, rows: Tensor, this: Pass) -> Tensor:
-        moved, counted = this.once(lambda: self._advance(rows.detach(), this.tokens))
-        wide = this.tokens.tamed(upcast(rows))
-        return self.norm(wide).lerp(self.repbn(wide, counted), moved.to(wide)).to(rows.dtype)
-
-    def _advance(self, rows: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """Return ``1 - λ``, and the tokens that RepBN counts: none in the warm-up."""
-        t = self.num_batches_tracked + 1
-        decayed = (t - 1 - self.warmup_steps).to(self.repbn.running_var) / self.decay_steps
-        moved = 1 - self.start_ratio + self.start_ratio * decayed.clamp_max(1)
-        count, square = mean_square(rows, tokens)
-        self.commit((count > 0) & square.isfinite().all(), num_batches_tracked=t)
-        begun = (decayed >= 0).expand(rows.size(0))
-        return moved * (decayed >= 0), begun if tokens.mask is None else begun & tokens.mask
+def _coefficients(
+    moments: Moments, eps: float, weight: Tensor, alpha: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    centre, scale = moments.mean.float().double(), torch.rsqrt(moments.variance + eps)
+    skip = torch.zeros_like(scale) if alpha is None else alpha.double().expand_as(scale)
+    return centre, moments.mean - centre, scale, weight * scale, skip

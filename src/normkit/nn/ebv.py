@@ -10,8 +10,7 @@ from normkit._options import check_float, check_fraction, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.methods.scale_norm import scale_norm
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn.core.base import Device, DType, StatefulNorm
 from normkit.report.terminal import Progress
 

@@ -1,23 +1,33 @@
-"""LayerNorm and RMSNorm, with the options that real checkpoints need."""
+"""LayerNorm, with the options that real checkpoints need, and a form that is safe in float16."""
+
+from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar, overload
 
+import torch
 from torch import Tensor
 
 from normkit import functional
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
-from normkit.functional.checks import check_groups, check_input
+from normkit.functional.backend import current_backend, transform_in_progress
+from normkit.functional.checks import check_input
+from normkit.functional.feature_maps import CHANNELS_LAST
+from normkit.functional.map_dispatch import (
+    FEWEST_POSITIONS,
+    fused,
+    positions,
+    takes_map_kernel,
+)
 from normkit.functional.methods.layer_norm import CASTS, Cast, check_residual, plan
 from normkit.functional.shortcut import shortcut
-from normkit.functional.vision.standard import over_channels, takes_planes
 from normkit.nn.core.base import Device, DType, Norm, TokenNorm, attribute, keep_channels_last
 from normkit.nn.core.sharding import accepts_shards
 
 
-class _StandardNorm(Norm):
+class StandardNorm(Norm):
     """Brings the normalized axes last and flat, calls the function, and puts them back."""
 
     weight: Tensor | None
@@ -130,7 +140,7 @@ class _StandardNorm(Norm):
     checked_against="torch.nn.LayerNorm",
     traits={"per_token", "scale_invariant", "shift_invariant", "fused"},
 )
-class LayerNorm(_StandardNorm):
+class LayerNorm(StandardNorm):
     """Give each token zero mean and unit variance, then a gain and a bias.
 
     ``y = weight * c / sqrt(mean(c²) + eps) + bias``, with ``c = x - mean(x)``. From Ba, Kiros and
@@ -186,90 +196,79 @@ class LayerNorm(_StandardNorm):
 
 
 @register(
-    "rmsnorm",
-    paper="arXiv:1910.07467",
-    checked_against="torch.nn.RMSNorm and the authors' TensorFlow code",
-    traits={"per_token", "scale_invariant", "fused"},
+    "fp16_layernorm",
+    paper="arXiv:2312.10359",
+    checked_against="LayerNorm in float64",
+    traits={"per_token", "scale_invariant", "shift_invariant"},
 )
-class RMSNorm(_StandardNorm):
-    """Divide each token by its root mean square, then apply a gain.
+class FP16LayerNorm(TokenNorm):
+    """LayerNorm behind a pre-normalizer, for hardware that must sum in float16.
 
-    ``y = weight * x / sqrt(mean(x²) + eps) + bias``. From Zhang and Sennrich (2019), "Root Mean
-    Square Layer Normalization". Their two codes differ on the place of eps; this follows the
-    TensorFlow one. It takes the state dict of ``torch.nn.RMSNorm``.
+    Each token is first divided by a bound on its size, so that no square or sum overflows; see
+    :func:`normkit.functional.fp16_layer_norm`. Export this to such hardware. Where sums can be
+    taken in float32, :class:`LayerNorm` is faster and more exact, and has the same state dict.
 
-    The arguments are those of :class:`LayerNorm`, in ``torch.nn.RMSNorm``'s order. ``eps=None``
-    means, as in torch, the machine epsilon of the type computed in: float32's for half input.
+    It follows the paper's abstract. The paper divides by the mean absolute deviation, which can
+    overflow beyond 361 channels; our bound cannot.
 
     Example:
-        >>> y, stream = RMSNorm(2, eps=0.0)(torch.tensor([1.0, -5.0]), residual=torch.ones(2) * 2)
-        >>> y.tolist(), stream.tolist()
-        ([1.0, -1.0], [3.0, -3.0])
+        >>> FP16LayerNorm(2).half()(torch.tensor([-60000.0, 60000.0]).half()).round().tolist()
+        [-1.0, 1.0]
     """
 
-    _name = "rms_norm"
-    _normalize = functional.rms_norm
-    _add_and_normalize = functional.add_rms_norm
-
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float | None = 1e-6,
-        elementwise_affine: bool = True,
-        device: Device = None,
-        dtype: DType = None,
-        *,
-        bias: bool = False,
-        zero_centered: bool = False,
-        cast: Cast = "after_gain",
-        axis: int | None = None,
-    ) -> None:
-        eps = None if eps is None else check_float("eps", eps, at_least=0)
-        super().__init__(
-            normalized_shape,
-            eps,
-            elementwise_affine,
-            bias,
-            zero_centered,
-            cast,
-            axis,
-            device,
-            dtype,
-        )
-
-
-@register(
-    "srmsnorm",
-    paper="arXiv:2307.14995",
-    checked_against="the authors' code",
-    traits={"per_token", "scale_invariant", "parameter_free", "fused"},
-)
-class SRMSNorm(TokenNorm):
-    """RMSNorm with nothing to learn.
-
-    ``y = x / sqrt(mean(x²) + eps)``. From TransNormerLLM. With ``num_groups``, each equal slice of
-    the channels has its own statistic.
-
-    Example:
-        >>> SRMSNorm(4, eps=0.0)(torch.tensor([0.0, 0.0, 8.0, 0.0])).tolist()
-        [0.0, 0.0, 2.0, 0.0]
-    """
+    weight: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
         dim: int,
         *,
-        eps: float = 1e-6,
-        num_groups: int = 1,
+        eps: float = 1e-5,
+        bias: bool = True,
         device: Device = None,
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.num_groups = check_groups(self.dim, num_groups)
         self.eps = check_float("eps", eps, at_least=0)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
 
     def normalize(self, x: Tensor) -> Tensor:
-        if self.num_groups == 1:
-            return functional.rms_norm(x, eps=self.eps)
-        groups = x.unflatten(-1, (self.num_groups, self.dim // self.num_groups))
-        return functional.rms_norm(groups, eps=self.eps).flatten(-2)
+        return functional.fp16_layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+_MOST_CHANNELS, _FEWEST_ROWS = 64, 2048  # where a token kernel's cost for each row shows
+
+
+def takes_planes(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether a norm over axis 1 of ``x`` is faster on a map kernel than on a token kernel."""
+    if transform_in_progress() or not x.is_cpu or current_backend() == "triton":
+        return False
+    if x.is_contiguous():  # which the token kernels would have to transpose
+        suits = positions(x) >= FEWEST_POSITIONS
+    else:
+        layout = CHANNELS_LAST.get(x.dim(), torch.contiguous_format)
+        narrow = x.size(1) <= _MOST_CHANNELS and x.numel() >= _FEWEST_ROWS * x.size(1)
+        suits = narrow and x.is_contiguous(memory_format=layout)
+    return suits and takes_map_kernel(x, weight, bias)
+
+
+def over_channels(
+    name: str,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    zero_centered: bool,
+    cast: Cast,
+) -> Tensor:
+    """Return ``"layer_norm"`` or ``"rms_norm"`` over axis 1, for a call that ``takes_planes``."""
+    formula, kernel = plan(x.detach().movedim(1, -1), weight, bias, name, eps, zero_centered, cast)
+
+    def moved(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return formula(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+
+    if weight is None:  # the token kernel without parameters has no offsets
+        kernel = kernel._replace(offsets=(1.0, 0.0, 0.0))
+    return fused(moved, kernel, x, weight, bias)[0]

@@ -1,9 +1,9 @@
-"""LayerNorm and RMSNorm computed for tight memory or a narrow number format."""
+"""Memory-sharing LayerNorm and RMSNorm (MS-LN and MS-RMSNorm)."""
 
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import check_bool, check_float
+from normkit._options import check_float
 from normkit.catalog import register
 from normkit.nn.core.base import Device, DType, TokenNorm
 
@@ -64,46 +64,3 @@ class MSRMSNorm(TokenNorm):
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.ms_rms_norm(x, eps=self.eps)
-
-
-@register(
-    "fp16_layernorm",
-    paper="arXiv:2312.10359",
-    checked_against="LayerNorm in float64",
-    traits={"per_token", "scale_invariant", "shift_invariant"},
-)
-class FP16LayerNorm(TokenNorm):
-    """LayerNorm behind a pre-normalizer, for hardware that must sum in float16.
-
-    Each token is first divided by a bound on its size, so that no square or sum overflows; see
-    :func:`normkit.functional.fp16_layer_norm`. Export this to such hardware. Where sums can be
-    taken in float32, :class:`LayerNorm` is faster and more exact, and has the same state dict.
-
-    It follows the paper's abstract. The paper divides by the mean absolute deviation, which can
-    overflow beyond 361 channels; our bound cannot.
-
-    Example:
-        >>> FP16LayerNorm(2).half()(torch.tensor([-60000.0, 60000.0]).half()).round().tolist()
-        [-1.0, 1.0]
-    """
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        eps: float = 1e-5,
-        bias: bool = True,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(dim)
-        self.eps = check_float("eps", eps, at_least=0)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return functional.fp16_layer_norm(x, self.weight, self.bias, eps=self.eps)

@@ -1,88 +1,13 @@
-"""Relatives of RMSNorm that measure or scale a token differently."""
+"""ScaleNorm, FixNorm and FeatureNorm, which give every token the same length."""
 
 import math
 
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import check_bool, check_float
+from normkit._options import check_float
 from normkit.catalog import Recipe, register
-from normkit.functional.methods.scale_norm import measured_channels
 from normkit.nn.core.base import Device, DType, TokenNorm
-
-
-@register(
-    "prmsnorm",
-    paper="arXiv:1910.07467",
-    checked_against="the authors' code",
-    traits={"per_token", "scale_invariant"},
-)
-class PartialRMSNorm(TokenNorm):
-    """RMSNorm that measures only the first few channels.
-
-    ``y = weight * x / rms(x[..., :k]) + bias``, with ``k = int(p * dim)``. The output is unbounded
-    when those channels are small. From the RMSNorm paper, whose code treats a ``p`` outside [0, 1]
-    as 1 where this raises.
-
-    Example:
-        >>> PartialRMSNorm(4, p=0.5, eps=0.0)(torch.tensor([2.0, -2.0, 8.0, 0.0])).tolist()
-        [1.0, -1.0, 4.0, 0.0]
-    """
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        p: float = 0.0625,
-        eps: float = 1e-6,
-        bias: bool = False,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(dim)
-        self.p, self.eps = check_float("p", p), check_float("eps", eps, at_least=0)
-        measured_channels(dim, p)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return functional.partial_rms_norm(x, self.weight, self.bias, p=self.p, eps=self.eps)
-
-
-def _crmsnorm_recipe(width: int) -> Recipe:
-    return Recipe(note=f"the stream is the compressed form of a zero-mean one of {width + 1}")
-
-
-@register(
-    "crmsnorm",
-    paper="Pre-RMSNorm and Pre-CRMSNorm Transformers",
-    checked_against="the authors' code",
-    traits={"per_token", "scale_invariant", "parameter_free"},
-    recipe=_crmsnorm_recipe,
-)
-class CRMSNorm(TokenNorm):
-    """LayerNorm of a zero-mean token that is stored without its last channel.
-
-    ``y = x / sqrt((sum(x²) + sum(x)²) / (dim + 1) + eps)``, so ``dim`` is the model's width minus
-    one, and the layer is no drop-in replacement in a trained model.
-
-    Example:
-        >>> CRMSNorm(3, eps=0.0)(torch.tensor([2.0, 2.0, -2.0])).tolist()  # the fourth is -2
-        [1.0, 1.0, -1.0]
-    """
-
-    def __init__(
-        self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
-    ) -> None:
-        super().__init__(dim)
-        self.eps = check_float("eps", eps, at_least=0)
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return functional.crms_norm(x, eps=self.eps)
 
 
 @register(
@@ -156,6 +81,46 @@ class FixNorm(TokenNorm):
     ) -> None:
         super().__init__(dim)
         self.scale, self.eps = check_float("scale", scale), check_float("eps", eps, at_least=0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.scale_norm(x, self.scale, eps=self.eps)
+
+
+@register(
+    "featurenorm",
+    family="head",
+    paper="Normalization Is All You Need",
+    checked_against="the abstract's claim: a norm in every layer of a ReLU network without biases",
+    traits={"per_token", "scale_invariant", "parameter_free"},
+)
+class FeatureNorm(TokenNorm):
+    """Give the last feature a fixed length, just before the classifier.
+
+    ``y = scale * x / max(||x||, eps)``. It follows the abstract of "Normalization Is All You Need:
+    Understanding Layer-Normalized Federated Learning under Extreme Label Shift", which finds this
+    to be the part of LayerNorm that helps there. In a ReLU network without biases it is the same
+    function as a norm in every layer.
+
+    Args:
+        scale: By default ``sqrt(dim)``, as in RMSNorm. The paper's is not known to us.
+
+    Example:
+        >>> FeatureNorm(4)(torch.tensor([0.0, 0.0, -8.0, 0.0])).tolist()
+        [0.0, 0.0, -2.0, 0.0]
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        scale: float | None = None,
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim)
+        self.scale = self.dim**0.5 if scale is None else check_float("scale", scale, above=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.scale_norm(x, self.scale, eps=self.eps)

@@ -6,11 +6,14 @@ from normkit.optim.adamp import SGDP, AdamP
 from normkit.optim.adaptive_clipping import clip_grad_adaptive_
 from normkit.optim.attaching import Attachment, attach, trainer_callback
 from normkit.optim.auon import AuON
-from normkit.optim.conda import Conda, GradNormLoRP
-from normkit.optim.effective_rate import NormalizeAndProject, effective_lr
+from normkit.optim.conda import Conda
+from normkit.optim.effective_rate import effective_lr
 from normkit.optim.gradnorm import GradNorm
+from normkit.optim.gradnorm_lorp import GradNormLoRP
 from normkit.optim.groups import param_groups
-from normkit.optim.sinkgd import SWAN, MultiNorm, SinkGD
+from normkit.optim.normalize_and_project import NormalizeAndProject
+from normkit.optim.sinkgd import MultiNorm, SinkGD
+from normkit.optim.swan import SWAN
 
 __all__ = [
     "SGDP",

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from normkit._options import check_float
-from normkit.functional.ranks import gathered
+from normkit.functional.ranks import gathered, split
 from normkit.functional.statistics import upcast
-from normkit.optim.checks import check_gradient, distinct_tensors
+from normkit.optim.core.base import check_gradient, distinct_tensors
 from normkit.optim.core.steps import as_matrix, lengths
-from normkit.optim.shards import split
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from normkit._extras import require
 from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.nn.core.base import Training
-from normkit.optim.checks import innermost
+from normkit.optim.core.base import innermost
 
 _live: "weakref.WeakSet[Attachment]" = weakref.WeakSet()  # each is kept alive by its optimizer
 

@@ -11,7 +11,7 @@ from normkit.errors import InputError
 from normkit.functional.ranks import Ranks, is_sharded, ranks_in
 from normkit.functional.statistics import upcast
 from normkit.nn.core.base import Buffered
-from normkit.optim.checks import distinct_tensors
+from normkit.optim.core.base import distinct_tensors
 from normkit.optim.core.steps import adamw_, lengths
 
 _SMALLEST_WEIGHT = 1e-4

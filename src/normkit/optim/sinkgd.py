@@ -1,33 +1,28 @@
-"""Optimizers that normalize a matrix's gradient, and so need no state for it."""
+"""Gradient Multi-Normalization and SinkGD, which need no state for a matrix."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from normkit._options import check_float
 from normkit.catalog import Recipe, register
 from normkit.errors import OptionError, unknown
-from normkit.functional.statistics import centre
-from normkit.optim.checks import CHECKS, Check
-from normkit.optim.core.base import RuleOptimizer
+from normkit.optim.core.base import CHECKS, RuleOptimizer
 from normkit.optim.core.steps import (
     Group,
     State,
     as_matrix,
     decay_,
-    lengths,
-    newton_schulz,
     svd,
     unit_rms_,
 )
 
 Norms = Sequence[str | Callable[[Tensor], Tensor]]
 
-_NOTE = "Matrices step at 0.05 of the rate, and the rest by AdamW."
+RECIPE_NOTE = "Matrices step at 0.05 of the rate, and the rest by AdamW."
 
 
 def _polar(x: Tensor, eps: float) -> Tensor:
@@ -56,18 +51,7 @@ def _check_norms(name: str, norms: Any) -> Norms:
     return tuple(norms)
 
 
-def _check_ns_beta(name: str, value: Any) -> float:
-    if check_float(name, value, above=0) > math.sqrt(3) / 2:
-        raise OptionError(f"{name} must be under 0.866, or steps go uphill, but got {value!r}.")
-    return float(value)
-
-
-class _Stateless(RuleOptimizer):
-    _checks: ClassVar[Mapping[str, Check]] = CHECKS | {
-        "norms": _check_norms,
-        "ns_beta": _check_ns_beta,
-    }
-
+class StatelessOptimizer(RuleOptimizer):
     def _normalized(self, gradient: Tensor, group: Group) -> Tensor:
         raise NotImplementedError
 
@@ -85,7 +69,7 @@ class _Stateless(RuleOptimizer):
         return saved
 
 
-class MultiNorm(_Stateless):
+class MultiNorm(StatelessOptimizer):
     """Gradient descent on a gradient that is normalized under several norms in turn.
 
     Normalizing under a norm gives the matrix of that norm's unit ball which agrees best with the
@@ -109,6 +93,8 @@ class MultiNorm(_Stateless):
         >>> weight.tolist()
         [[-1.0, 1.0], [-1.0, -1.0]]
     """
+
+    _checks = CHECKS | {"norms": _check_norms}
 
     def __init__(
         self,
@@ -159,7 +145,7 @@ class MultiNorm(_Stateless):
     paper="arXiv:2502.06742",
     checked_against="axolotl's implementation",
     learning_rates=(0.03, 0.1, 0.3),
-    recipe=lambda width: Recipe(note=_NOTE),
+    recipe=lambda width: Recipe(note=RECIPE_NOTE),
 )
 class SinkGD(MultiNorm):
     """Descent on a gradient whose rows and columns are balanced, with no state for matrices.
@@ -188,66 +174,3 @@ class SinkGD(MultiNorm):
     ) -> None:
         norms = ("rows", "columns")
         super().__init__(params, lr, norms, iterations, scale, weight_decay, betas, eps)
-
-
-@register(
-    "swan",
-    family="optimizer",
-    paper="arXiv:2412.13148",
-    checked_against="SciPy's polar decomposition",
-    learning_rates=(0.03, 0.1, 0.3),
-    recipe=lambda width: Recipe(note=_NOTE),
-)
-class SWAN(_Stateless):
-    """Descent on a normalized and whitened gradient, with no state for matrices.
-
-    With the gradient laid out as a wide matrix ``X``, each row is centred if ``center`` and scaled
-    to a root mean square of 1. The step is ``(X Xᵀ)^(-1/2) X``, from ``ns_steps`` Newton-Schulz
-    iterations, at the length of ``X``. ``scale``, the decay and AdamW for the rest are as in
-    :class:`MultiNorm`.
-
-    From Ma et al. (2024), "SWAN: SGD with Normalization and Whitening Enables Stateless LLM
-    Training", by its abstract and secondary sources. Those sources give ``ns_beta`` as 0.8, at
-    which the iteration does not converge. They iterate on ``X Xᵀ``, which is cheaper, but blows up
-    on a gradient of low rank. This iterates on ``X``.
-
-    Example:
-        >>> SWAN(normkit.param_groups(normkit.lab.GPT(blocks=1)), lr=0.02).step()
-    """
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        ns_steps: int = 10,
-        ns_beta: float = 0.5,
-        center: bool = False,
-        scale: float = 0.05,
-        weight_decay: float = 0,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-    ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            ns_steps=ns_steps,
-            ns_beta=ns_beta,
-            center=center,
-            scale=scale,
-            weight_decay=weight_decay,
-            betas=betas,
-            eps=eps,
-            matrix=True,
-        )
-
-    def _normalized(self, gradient: Tensor, group: Group) -> Tensor:
-        is_tall, eps = gradient.size(0) > gradient.size(1), group["eps"]
-        x = gradient.T if is_tall else gradient
-        if group["center"]:
-            x = centre(x)
-        x = x / (lengths(x) / math.sqrt(x.size(1))).clamp_min(eps)
-        length = lengths(x, None)
-        beta = group["ns_beta"]
-        x = newton_schulz(x.div_(length.clamp_min(eps)), group["ns_steps"], 3 * beta, -beta)
-        x.mul_(length / lengths(x, None).clamp_min(eps))
-        return x.T if is_tall else x

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normkit._options import check_int
 from normkit.errors import OptionError
-from normkit.functional.precision import without_autocast
+from normkit.functional.statistics import without_autocast
 
 WORDS, PIECE = 256, 8
 _ROUNDS = (8_192,) * 24 + (32_768,) * 4 + (131_072,)  # fresh samples in each; more as it settles

@@ -8,8 +8,7 @@ from torch import Tensor
 from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.checks import check_input
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 
 # A matrix product does up to this many levels of the butterfly in one pass over memory.
 _LEVELS_A_PASS = 7

@@ -5,14 +5,10 @@ from torch import Tensor, nn
 
 from normkit._model.detect.spec import NormSpec, Rounding, apply_tail, member
 from normkit.functional.backend import current_backend
+from normkit.functional.feature_maps import CHANNELS_LAST
 from normkit.functional.map_dispatch import positions
-from normkit.functional.vision.standard import (
-    CHANNELS_LAST,
-    group_norm,
-    outruns_torch,
-    over_channels,
-    takes_planes,
-)
+from normkit.nn.layer_norm import over_channels, takes_planes
+from normkit.nn.vision.group_norm import group_norm, outruns_torch
 
 # torch's channels-last GroupNorm vectorizes within a group, and is slow if that has fewer channels.
 # On planes of this many positions its forward takes another way, which is fast.

@@ -12,8 +12,7 @@ from normkit.attention.core import Core, Heads, Layout, merge, value_convolution
 from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
 from normkit.errors import InputError
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn import LayerNorm
 
 

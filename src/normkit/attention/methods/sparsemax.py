@@ -10,8 +10,7 @@ from normkit.attention.call import Call, State
 from normkit.attention.multihead import register
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 
 
 def sparsemax(input: Tensor, dim: int = -1) -> Tensor:

@@ -6,7 +6,7 @@ A subcommand imports this late, builds its step, and hands over the shared optio
         source: Source = None, output: Output = None, edits: Edits = None,
         encoding: Encoding = None, overwrite: Overwrite = False, quiet: Quiet = False,
     ) -> None:
-        from normkit.cli.text.streaming import Streams
+
 
         Streams(source, output, edits, encoding, overwrite, quiet).normalize(Shout())
 

@@ -9,16 +9,17 @@ Statistics over tokens run down the channels instead, in ``tiles`` (``channelwis
 ``online_norm``, ``unified_norm``).
 """
 
-from normkit.kernels.cpu import channelwise, surrogate
-from normkit.kernels.cpu.launch import TYPES, backward, forward
+from normkit.kernels.cpu import channelwise
+from normkit.kernels.cpu.launch import TYPES, Prepared, backward, forward
 from normkit.kernels.cpu.methods import (  # noqa: F401 (they register)
     dyt,
     layer_norm,
     online_norm,
+    rms_norm,
+    scale_norm,
     seednorm,
     unified_norm,
 )
-from normkit.kernels.cpu.prepared import Prepared
 
 __all__ = [
     "TYPES",
@@ -27,6 +28,5 @@ __all__ = [
     "channelwise",
     "forward",
     "online_norm",
-    "surrogate",
     "unified_norm",
 ]

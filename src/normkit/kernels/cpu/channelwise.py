@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from numpy import float64
 from torch import Tensor
 
@@ -65,14 +66,14 @@ def channel_sums(x: Tensor, dy: Tensor, mask: Tensor | None, centre: Tensor) -> 
     return tiles.run(sum_down, x, dy, mask, [centre], writes=False, sum_count=4).sums
 
 
-def rescaled(
+def masked_affine(
     x: Tensor, mask: Tensor | None, real: Sequence[Tensor], padded: Sequence[Tensor]
 ) -> Tensor:
     """Return ``(x - centre) gain + shift``, with those three given for each kind of row."""
     return tiles.run(rescale, x, x, mask, [*real, *padded]).result
 
 
-def corrected(
+def masked_gradient(
     x: Tensor, dy: Tensor, mask: Tensor | None, real: Sequence[Tensor], padded_gain: Tensor
 ) -> Tensor:
     """Return ``dy gain + (x - centre) slope + shift``, given ``centre, gain, slope, shift``.
@@ -102,3 +103,20 @@ def channel_affine_backward(x: Pointer, dy: Pointer, dx: Pointer, row: Row) -> N
 
 
 define("channel_affine", channel_affine, channel_affine_backward, saved=0)
+
+
+def square_sums(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return ``Σ x²`` over real rows."""
+    return channel_sums(x, x, mask, x.new_zeros(x.size(1)))[1]
+
+
+def gradient_sums(x: Tensor, dy: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return ``Σ dy`` and ``Σ dy x`` over all rows, and ``Σ dy x`` over the real ones."""
+    sums = channel_sums(x, dy, mask, x.new_zeros(x.size(1)))
+    return sums[0] + sums[2], sums[1] + sums[3], sums[1]
+
+
+def corrected(x: Tensor, dy: Tensor, mask: Tensor | None, gain: Tensor, slope: Tensor) -> Tensor:
+    """Return ``dy gain``, plus ``x slope`` in real rows."""
+    zero = torch.zeros_like(gain)
+    return masked_gradient(x, dy, mask, (zero, gain, slope, zero), gain)

@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import pickle
+import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 
 from normkit import kernels
 from normkit.errors import BackendError
@@ -63,3 +65,13 @@ def _compile(function: Callable[..., None], signature: Any) -> Any:
         native = numba.cfunc(signature, **_OPTIONS)(function)
     _compiled.append(native)
     return native
+
+
+def _format(dtype: np.dtype[np.void]) -> str:
+    if dtype.names is None:
+        return "d" if dtype.kind == "f" else "q"
+    return "".join(_format(dtype[name]) for name in dtype.names)
+
+
+def layout_of(record: np.dtype[np.void]) -> struct.Struct:
+    return struct.Struct(_format(record))

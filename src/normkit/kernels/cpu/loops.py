@@ -1,5 +1,8 @@
 """The forward and the backward loop over rows, which all methods share.
 
+Python describes a launch in two records, which every thread reads. A ``PLAN`` holds what follows
+from a call's dtypes and width, and is packed once. A ``JOB`` holds the addresses of one call.
+
 Rows are cut into ``job.parts`` fixed ranges, and each thread takes ranges until none is left. The
 result therefore depends on the number of parts, never on which thread came first.
 """
@@ -8,23 +11,80 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import carray, types
 from numpy import float32, int64
 
 from normkit.kernels import BFLOAT16, FLOAT32
-from normkit.kernels.cpu import machine, runs
+from normkit.kernels.cpu import machine, rows
 from normkit.kernels.cpu.jit import inline, native_address
-from normkit.kernels.cpu.job import JOB, PLAN, SCRATCH_ROWS
 from normkit.kernels.cpu.machine import Pointer, accumulate, doubles_at, floats_at, halves_at
-from normkit.kernels.cpu.rows import PREFETCH_SPAN, UNCACHED, Row
-from normkit.kernels.cpu.runs import Run
+from normkit.kernels.cpu.rows import PREFETCH_SPAN, UNCACHED, Row, Run
+
+# A missing parameter has the length 0.
+_PARAMETER = np.dtype([("type", "i8"), ("length", "i8"), ("offset", "f8")])
+
+PLAN = np.dtype(
+    [
+        ("width", "i8"),
+        ("longest_run", "i8"),
+        ("row_function", "i8"),
+        ("add_function", "i8"),
+        ("scratch_stride", "i8"),
+        ("saved_per_row", "i8"),
+        ("first_constant", "f8"),
+        ("second_constant", "f8"),
+        ("x_size", "i8"),  # bytes a value; 0 if there is no such tensor
+        ("result_size", "i8"),
+        ("addend_size", "i8"),
+        ("other_size", "i8"),
+        ("parameter_0", _PARAMETER),
+        ("parameter_1", _PARAMETER),
+        ("parameter_2", _PARAMETER),
+    ]
+)
+
+# The rows form an (outer, middle, inner) grid, and a tensor has a stride along each of these axes.
+_STRIDES = np.dtype([(name, "i8") for name in ("outer", "middle", "inner")])
+
+# Address 0 means that there is no such tensor.
+JOB = np.dtype(
+    [
+        ("next_part", "i8"),  # first, since threads draw from it through the job's own address
+        ("plan", "i8"),
+        ("parts", "i8"),
+        ("rows", "i8"),
+        ("scratch", "i8"),  # float32, (parts, SCRATCH_ROWS, scratch_stride)
+        ("result", "i8"),  # forward: y. Backward: dx
+        ("x", "i8"),
+        ("parameter_0", "i8"),
+        ("parameter_1", "i8"),
+        ("parameter_2", "i8"),
+        ("saved", "i8"),  # float32, (rows, saved_per_row)
+        ("addend", "i8"),  # forward: added to x first. Backward: added to dx last
+        ("other", "i8"),  # forward: receives x + addend. Backward: dy
+        ("gradient_0", "i8"),
+        ("gradient_1", "i8"),
+        ("gradient_2", "i8"),
+        ("middle", "i8"),
+        ("inner", "i8"),  # 0 if all tensors are contiguous, and then the strides are not read
+        ("row_strides", _STRIDES),  # in rows, of the addend and of `saved`, which are contiguous
+        ("x_strides", _STRIDES),  # in values
+        ("result_strides", _STRIDES),
+        ("other_strides", _STRIDES),
+    ]
+)
+
+# Three parameters, their gradients, `Row.scratch`, a dx in waiting, and three rows of float64 sums.
+SCRATCH_ROWS = 14
+
 
 # Parameter gradients are summed in float32 over this many rows, and in float64 beyond.
 _BLOCK = 64
 
 # The loops only pass the tensors' pointers on, so to them all look like pointers to float32.
-_call_two = machine.inner_caller(runs.signature(FLOAT32, FLOAT32))
-_call_three = machine.inner_caller(runs.signature(FLOAT32, FLOAT32, FLOAT32))
+_call_two = machine.inner_caller(rows.signature(FLOAT32, FLOAT32))
+_call_three = machine.inner_caller(rows.signature(FLOAT32, FLOAT32, FLOAT32))
 
 
 def add(left: Pointer, right: Pointer, total: Pointer, row: Row) -> None:

@@ -1,5 +1,6 @@
 """Single machine operations that Numba has no word for, written as LLVM instructions."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -7,7 +8,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, overload, register_model
+
+from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
 
 Pointer: TypeAlias = Any  # indexed like an array, with no length and no bounds check
 Float: TypeAlias = Any  # a float32; a Python literal would widen the arithmetic to float64
@@ -174,3 +177,55 @@ def inner_caller(signature: Any) -> Any:
         return types.void(types.int64, types.Tuple(signature.args)), emit
 
     return intrinsic(typer)
+
+
+class HalfPointer(types.Type):  # type: ignore[misc]
+    def __init__(self, type_code: int) -> None:
+        self.type_code = type_code
+        super().__init__(name=f"HalfPointer{type_code}")
+
+
+register_model(HalfPointer)(models.OpaqueModel)
+
+POINTER_TYPES = {
+    FLOAT32: types.CPointer(types.float32),
+    BFLOAT16: HalfPointer(BFLOAT16),
+    FLOAT16: HalfPointer(FLOAT16),
+}
+
+_BITS = types.CPointer(types.uint16)
+_LOAD = {BFLOAT16: from_bfloat16, FLOAT16: from_float16}
+_STORE = {BFLOAT16: to_bfloat16, FLOAT16: to_float16}
+
+
+@intrinsic
+def _bits(typing_context: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(_BITS))
+
+    return _BITS(pointer), emit
+
+
+# Numba wants an overload and its implementation to have equal signatures, annotations included.
+@overload(operator.getitem, jit_options={"forceinline": True})
+def _load(pointer: Any, index: Any) -> Any:
+    if not isinstance(pointer, HalfPointer):
+        return None
+    convert = _LOAD[pointer.type_code]
+
+    def load(pointer: Any, index: Any) -> Any:
+        return convert(_bits(pointer)[index])
+
+    return load
+
+
+@overload(operator.setitem, jit_options={"forceinline": True})
+def _store(pointer: Any, index: Any, value: Any) -> Any:
+    if not isinstance(pointer, HalfPointer):
+        return None
+    convert = _STORE[pointer.type_code]
+
+    def store(pointer: Any, index: Any, value: Any) -> Any:
+        _bits(pointer)[index] = convert(value)
+
+    return store

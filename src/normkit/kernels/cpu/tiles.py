@@ -16,10 +16,8 @@ from torch import Tensor
 
 from normkit.kernels import FLOAT32, TYPE_CODES
 from normkit.kernels.cpu import loops, machine, memory, rows, threads
-from normkit.kernels.cpu.jit import inline, inner_address
-from normkit.kernels.cpu.job import layout_of
-from normkit.kernels.cpu.machine import Pointer, floats_at
-from normkit.kernels.cpu.pointers import POINTER_TYPES
+from normkit.kernels.cpu.jit import inline, inner_address, layout_of
+from normkit.kernels.cpu.machine import POINTER_TYPES, Pointer, floats_at
 
 SPAN = rows.PREFETCH_SPAN  # channels in a `stretch`
 _LINE = 16  # channels in a cache line, which two threads should not share

@@ -7,8 +7,8 @@ along rows and for parameter gradients.
 Importing this package imports Triton, so ``functional`` does so only once a kernel is wanted.
 """
 
-from normkit.kernels.triton import channelwise as surrogate
+from normkit.kernels.triton import channelwise
 from normkit.kernels.triton.launch import INTERPRETED, TYPES, backward, forward, variant
-from normkit.kernels.triton.methods import dyt, layer_norm, seednorm  # noqa: F401 (they register)
+from normkit.kernels.triton.methods import dyt, layer_norm, rms_norm, scale_norm, seednorm  # noqa: F401 (they register)
 
-__all__ = ["INTERPRETED", "TYPES", "backward", "forward", "surrogate", "variant"]
+__all__ = ["INTERPRETED", "TYPES", "backward", "channelwise", "forward", "variant"]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normkit.kernels import Kernel
 from normkit.kernels.triton import launch
-from normkit.kernels.triton.rows import METHODS, Method, Row
+from normkit.kernels.triton.tiles import METHODS, Method, Row
 
 
 @triton.jit

@@ -13,8 +13,8 @@ import triton
 from torch import Tensor
 
 from normkit.kernels import TYPE_CODES, Kernel
-from normkit.kernels.triton import loops, wide
-from normkit.kernels.triton.rows import Method, method_of
+from normkit.kernels.triton import loops
+from normkit.kernels.triton.tiles import Method, method_of
 
 TYPES = frozenset(TYPE_CODES)
 INTERPRETED = not isinstance(loops.forward, triton.JITFunction)
@@ -77,7 +77,7 @@ def forward(
     shared = job.shared(saved if measured else None, method.centred)
     functions = (method.statistic, method.head_terms)
     if measured and not job.tiling.whole:
-        job.run(wide.forward_sums, min(job.tiles, _MOST_PROGRAMS), x, *shared, *functions)
+        job.run(loops.forward_sums, min(job.tiles, _MOST_PROGRAMS), x, *shared, *functions)
     programs = job.parts(job.tiles, _MOST_PROGRAMS) * job.blocks
     tensors = (x, residual, y, totals)
     job.run(loops.forward, programs, *tensors, *shared, job.tiling.whole, *functions, method.value)
@@ -127,7 +127,7 @@ def backward_loop(
     if method.terms is not None and not job.tiling.whole:
         sums = job.floats(job.rows, 1 + job.tiling.heads)
         programs = min(job.tiles, _MOST_PROGRAMS)
-        job.run(wide.backward_sums, programs, x, dy, sums, *shared, method.terms)
+        job.run(loops.backward_sums, programs, x, dy, sums, *shared, method.terms)
 
     if any(learn):
         busy = _processors(x.device) * _WARPS_PER_PROCESSOR // job.tiling.warps

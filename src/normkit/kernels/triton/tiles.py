@@ -1,11 +1,101 @@
-"""Finding, reading and summing a tile: ``ROWS`` rows by ``BLOCK`` channels of one head.
+"""What a method's functions are given, and the steps that they and the loops share.
 
-A row has ``HEADS`` heads of ``size`` channels. Every index that is multiplied is 64 bits wide.
-Triton turns an integer argument of 1 into a constant, so ``size`` may have no methods.
+A *tile* is ``ROWS`` rows by ``BLOCK`` channels of one head, and a row has ``HEADS`` heads of
+``size`` channels. Every index that is multiplied is 64 bits wide. Triton turns an integer argument
+of 1 into a constant, so ``size`` may have no methods. Nothing here needs libdevice, which differs
+between vendors.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+from normkit import kernels
+from normkit.kernels import Kernel
+
+
+class Row(NamedTuple):
+    """What a function of a tile needs besides its values. All is float32, and broadcasts."""
+
+    parameters: Any  # three, each with its offset added
+    constants: Any  # the kernel's two
+    width: Any
+    statistic: Any  # one for each row
+    head_sum: Any  # of `Method.head_terms`, over the head that the tile lies in
+
+
+class Method(NamedTuple):
+    """A formula, as Triton functions. They may compute anything beyond a tensor's edges.
+
+    Attributes:
+        value: ``(x, row)`` to the output.
+        gradients: ``(x, dy, row, by_row, by_head)`` to ``dx`` and each parameter's terms, which
+            the loop adds up.
+        statistic: ``(Σx², width, eps)`` to the one number that backward keeps of a row. An
+            elementwise method has none.
+        terms: ``(x, dy, row)`` to two tiles, whose sums over the row and over the head become
+            ``by_row`` and ``by_head``.
+        head_terms: ``(x, parameters)`` to a tile, whose sum is ``row.head_sum``. The kernel's
+            second constant is then the number of heads; otherwise a row is one head.
+        centred: The functions see ``x - mean(x)``.
+        from_output: Backward is given the output in place of ``x``.
+        scalar: Which parameter, if any, is a single number.
+        widest: The longest row that backward can hold in registers. Longer ones are read twice.
+    """
+
+    value: Any
+    gradients: Any
+    statistic: Any = None
+    terms: Any = None
+    head_terms: Any = None
+    centred: bool = False
+    from_output: bool = False
+    scalar: int = -1
+    widest: int = 8192
+
+
+METHODS: dict[str, Method] = {}
+
+
+def method_of(kernel: Kernel) -> Method:
+    if kernel.name == "memory_sharing" and kernel.constants[1]:
+        return METHODS["centred_memory_sharing"]
+    return METHODS[kernel.name]
+
+
+BFLOAT16, FLOAT16 = tl.constexpr(kernels.BFLOAT16), tl.constexpr(kernels.FLOAT16)
+
+
+@triton.jit
+def inverse_rms(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares / width + eps)
+
+
+@triton.jit
+def rounded(value: tl.tensor, type_code: tl.tensor) -> tl.tensor:
+    """Return ``value`` as it would be after a round trip through the given type."""
+    if type_code == BFLOAT16:
+        value = value.to(tl.bfloat16).to(tl.float32)
+    elif type_code == FLOAT16:
+        value = value.to(tl.float16).to(tl.float32)
+    return value
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Return ``1 - 2 / (exp(2x) + 1)``, and near zero, where that cancels, a polynomial.
+
+    The coefficients and their range are those of Cephes' ``tanhf``. Whichever side is not chosen
+    may overflow: ``where`` selects, and so drops it.
+    """
+    size, square = tl.abs(x), x * x
+    far = 1.0 - 2.0 / (tl.exp2(size * 2.8853900817779268) + 1.0)  # 2 / ln 2
+    series = -5.70498872745e-3 * square + 2.06390887954e-2
+    series = series * square - 5.37397155531e-2
+    series = series * square + 1.33314422036e-1
+    series = series * square - 3.33332819422e-1
+    return tl.where(size < 0.625, series * square * x + x, tl.where(x < 0, -far, far))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 
 from normkit.lab.evonorm_search.settings import SearchSettings
-from normkit.nn.graph import OPERATIONS, SOURCES, Graph, Node, arity
+from normkit.nn.vision.evonorm_graph import OPERATIONS, SOURCES, Graph, Node, arity
 
 
 @dataclass(frozen=True)

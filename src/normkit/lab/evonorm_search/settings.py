@@ -8,7 +8,7 @@ from typing import Any, Self
 from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.errors import OptionError, unknown
 from normkit.lab.evonorm_search.anchors import ANCHORS
-from normkit.nn.graph import MAX_NODES
+from normkit.nn.vision.evonorm_graph import MAX_NODES
 
 _MAY_BE_ZERO = ("seed", "stability_steps", "weight_decay")
 _SHARES = ("tournament_share", "fresh_share")

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from normkit._storage import Format
 from normkit.errors import FileError
-from normkit.functional.ranks import gathered
+from normkit.functional.ranks import gathered, split
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.run import Entry
 from normkit.lab.train.history import History, Score
-from normkit.optim import shards
 
 FORMAT_VERSION = 1
 _FORMAT = Format(writer="normkit compare", version=FORMAT_VERSION)
@@ -134,7 +133,7 @@ class Checkpoints:
             """Return a stored tensor, sharded as ``like`` is if it has that shape."""
             whole = self._team.led_tensors(lambda: read(name))[name].clone()
             is_alike = like is not None and whole.shape == like.shape
-            return shards.split(whole, like) if is_alike else whole
+            return split(whole, like) if is_alike else whole
 
         for name, tensor in _model_tensors(state.model).items():
             tensor.copy_(fetch(name, tensor))

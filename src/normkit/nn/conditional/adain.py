@@ -1,17 +1,16 @@
-"""Instance norms that take their mean and deviation from a style."""
+"""Adaptive Instance Normalization (AdaIN), with its masked and cross-modal forms."""
 
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from normkit._options import check_float, check_fraction
+from normkit._options import check_float
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional import feature_maps
 from normkit.functional.checks import check_axis, check_input
 from normkit.functional.map_dispatch import evaluate
-from normkit.functional.statistics import upcast
 from normkit.kernels import MapKernel
 from normkit.nn.conditional.base import check_condition, check_shape, refuse_where
 from normkit.nn.core.base import Device, DType
@@ -153,53 +152,3 @@ class AdaIN(ChannelsFirst):
             f"input{shapes}. A deviation needs two: widen the mask, or leave that sample out.",
         )
         return inside
-
-
-@register(
-    "adalin",
-    family="conditional",
-    paper="arXiv:1907.10830",
-    checked_against="the authors' code",
-    traits={"per_sample"},
-)
-class AdaLIN(ChannelsFirst):
-    """Mix instance norm and layer norm, then scale and shift by a style.
-
-    ``y = (rho * IN(x) + (1 - rho) * LN(x)) * scale + shift``, with unbiased variances and one
-    ``rho`` a channel. The caller's network makes ``scale`` and ``shift``, each ``(batch, dim)``.
-    :func:`normkit.attach` clips ``rho`` to [0, 1] after each step; a clamp in the forward pass
-    would stop its gradient for good. From "U-GAT-IT".
-
-    Example:
-        >>> x, scale, shift = torch.tensor([[[0.0, 1.0, 2.0]]]), torch.ones(1, 1), torch.ones(1, 1)
-        >>> AdaLIN(1, eps=0.0)(x, 3 * scale, shift).tolist()
-        [[[-2.0, 1.0, 4.0]]]
-    """
-
-    rho: Tensor
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        eps: float = 1e-5,
-        rho_init: float = 0.9,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(dim, eps)
-        self.rho_init = check_fraction("rho_init", rho_init)
-        self._learn(device, dtype, rho=(dim, rho_init))
-
-    @accepts_shards
-    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        self.check(x, "hw")
-        for name, values in (("scale", scale), ("shift", shift)):
-            check_condition(
-                self, name, values, x, x.shape[:2], "Give one value a sample and channel"
-            )
-        z = feature_maps.instance_layer_mix(upcast(x), self.rho, self.eps)
-        return like(feature_maps.affine(z, scale, shift), x)
-
-    def after_step(self) -> None:
-        self.rho.detach().clamp_(0, 1)

@@ -10,9 +10,8 @@ from normkit._model import masks
 from normkit._options import check_int
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
-from normkit.functional.batch import masked_batch_norm
 from normkit.functional.statistics import upcast
-from normkit.nn.batch_norm import MaskedBatchNorm
+from normkit.nn.batch_norm import MaskedBatchNorm, masked_batch_norm
 from normkit.nn.conditional.base import refuse_where
 from normkit.nn.core.base import Device, DType, keep_channels_last
 from normkit.nn.core.passes import Pass

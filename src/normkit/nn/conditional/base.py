@@ -1,11 +1,14 @@
-"""Refusing a condition that does not fit its input, which broadcasting would often let pass."""
+"""What conditional layers share: checks of a condition, and an MLP that reads one."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normkit.errors import InputError
+from normkit.nn.core.base import Device, DType
 
 
 def check_condition(
@@ -47,3 +50,27 @@ def refuse_where(faults: Tensor, message: str) -> None:
         torch._assert_async(~faults.any(), message)
     elif not (faults.is_meta or torch._C._are_functorch_transforms_active()) and faults.any():
         raise InputError(message)
+
+
+class LeakyMLP(nn.Module):
+    """Linear layers, named by their index, with a leaky ReLU after each but the last."""
+
+    def __init__(self, widths: Sequence[int], device: Device, dtype: DType) -> None:
+        super().__init__()
+        for index, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+            self.add_module(str(index), nn.Linear(inputs, outputs, device=device, dtype=dtype))
+
+    @property
+    def linears(self) -> list[Any]:
+        return list(self.children())
+
+    def reset_parameters(self) -> None:
+        for linear in self.linears:
+            linear.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.linears
+        x = x.to(last.bias.dtype)
+        for layer in hidden:
+            x = nn.functional.leaky_relu(layer(x))
+        return last(x)

@@ -9,10 +9,8 @@ from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.functional import feature_maps
 from normkit.functional.checks import check_groups
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
-from normkit.nn.conditional.base import check_condition
-from normkit.nn.conditional.mlp import LeakyMLP
+from normkit.functional.statistics import upcast, without_autocast
+from normkit.nn.conditional.base import LeakyMLP, check_condition
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.passes import is_repeat, require_a_graph
 from normkit.nn.core.sharding import accepts_shards

@@ -11,8 +11,7 @@ from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.nn.conditional.base import refuse_where
-from normkit.nn.conditional.mlp import LeakyMLP
+from normkit.nn.conditional.base import LeakyMLP, refuse_where
 from normkit.nn.core.base import Device, DType, Norm
 from normkit.nn.core.sharding import accepts_shards
 

@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from normkit._options import check_bool, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
-from normkit.functional.precision import without_autocast
 from normkit.functional.ranks import is_sharded
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn.core.base import Training
 from normkit.nn.dyt import BHyT
-from normkit.nn.layer_norm import RMSNorm
-from normkit.nn.placements.base import Placement, Position, Setup
+from normkit.nn.placements.base import Placement, Position, Setup, value_and_output
 from normkit.nn.placements.residual import Block, Residual
-from normkit.nn.placements.sublayers import value_and_output
+from normkit.nn.rms_norm import RMSNorm
 
 
 class _Informed(Residual):

@@ -8,9 +8,15 @@ from torch import nn
 from normkit._options import check_bool, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
-from normkit.nn.placements.base import Placement, Position, Setup
+from normkit.nn.placements.base import (
+    Placement,
+    Position,
+    Setup,
+    projections,
+    redraw,
+    value_and_output,
+)
 from normkit.nn.placements.residual import Residual
-from normkit.nn.placements.sublayers import projections, redraw, value_and_output
 
 
 @register(

@@ -10,7 +10,7 @@ from normkit._options import check_float, check_fraction, check_int, check_odd
 from normkit.errors import OptionError
 from normkit.functional import feature_maps
 from normkit.functional.feature_maps import Over, per_channel
-from normkit.functional.statistics import upcast
+from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn.core.base import Device, DType, Stateful, check_channels_first, keep_channels_last
 from normkit.nn.core.passes import is_repeat, pinned
 from normkit.nn.core.sharding import accepts_shards
@@ -140,3 +140,10 @@ def like(y: Tensor, x: Tensor) -> Tensor:
         return y  # not a view of it, which an in-place activation would make backward copy
     channels_last = keep_channels_last(y, x)
     return y.contiguous() if channels_last is y else channels_last
+
+
+def convolve(conv: nn.modules.conv._ConvNd, x: Tensor) -> Tensor:
+    """Return ``conv(x)`` in the type of ``x``, whatever the weights' type and autocast's."""
+    bias = None if conv.bias is None else conv.bias.to(x.dtype)
+    with without_autocast(x):
+        return conv._conv_forward(x, conv.weight.to(x.dtype), bias)

@@ -1,23 +1,76 @@
-"""Two relatives of BatchNorm: one followed by GroupNorm, and one that only centres."""
+"""BatchNorm over feature maps, Batch-Channel Normalization, and mean-only BatchNorm."""
+
+from collections.abc import Container
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from normkit._options import check_bool
+from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
 from normkit.functional.feature_maps import (
     Over,
     affine,
     centre,
+    check_count,
     mean,
     mean_square,
     per_channel,
     standardize,
 )
-from normkit.nn.core.base import Device, DType
+from normkit.nn.core.base import Device, DType, check_channels_first
 from normkit.nn.core.passes import Passes
+from normkit.nn.core.sharding import Shardable, accepts_shards
 from normkit.nn.vision.base import MapNorm
+
+
+@register(
+    "batchnorm",
+    family="feature_map",
+    paper="arXiv:1502.03167",
+    checked_against="torch.nn.BatchNorm1d, 2d and 3d",
+    traits={"batch_statistics"},
+)
+class BatchNorm(nn.modules.batchnorm._BatchNorm, Shardable):
+    """Standardize each channel over the batch, and keep running statistics for eval.
+
+    This is ``torch.nn.BatchNorm1d``, ``2d`` and ``3d`` in one class: the same arguments, state
+    dict and operation, for any rank from 2.
+
+    Example:
+        >>> BatchNorm(1)(torch.tensor([[0.0], [100.0]])).round().tolist()
+        [[-1.0], [1.0]]
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(
+            check_int("dim", dim),
+            check_float("eps", eps, above=0),
+            None if momentum is None else check_float("momentum", momentum, at_least=0),
+            check_bool("affine", affine),
+            check_bool("track_running_stats", track_running_stats),
+            device,
+            dtype,
+        )
+
+    forward = accepts_shards(nn.modules.batchnorm._BatchNorm.forward)
+
+    def local_axes(self, rank: int) -> Container[int]:
+        return () if self.training or self.running_mean is None else (0,)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        check_channels_first(self, input, self.num_features)
+        if self.training or not self.track_running_stats:
+            check_count(type(self).__name__, input, "nhw")
 
 
 @register(

@@ -5,9 +5,8 @@ from torch import Tensor, nn
 from normkit._options import check_int, check_odd
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
-from normkit.functional.precision import convolve
 from normkit.nn.core.base import Device, DType
-from normkit.nn.vision.base import MapNorm
+from normkit.nn.vision.base import MapNorm, convolve
 from normkit.nn.vision.group_norm import GroupNorm
 
 

@@ -2,18 +2,53 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from normkit._options import check_bool
 from normkit.catalog import register
 from normkit.functional.checks import check_groups
-from normkit.functional.feature_maps import Over, affine, moments, per_channel
+from normkit.functional.feature_maps import Over, affine, centre, mean_square, moments, per_channel
 from normkit.functional.map_dispatch import evaluate, fused, map_kernels, takes_map_kernel
-from normkit.functional.vision import evonorm
 from normkit.kernels import MapKernel
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.vision.base import MapNorm, like
+
+
+def evonorm_b0(x: Tensor, batch_variance: Tensor, v: Tensor, eps: float) -> Tensor:
+    rival = per_channel(v, x) * x + torch.sqrt(moments(x, "hw")[1] + eps)
+    return _over_larger(x, batch_variance, rival, eps)
+
+
+def evonorm_b1(x: Tensor, batch_variance: Tensor, eps: float) -> Tensor:
+    return _over_larger(x, batch_variance, (x + 1) * torch.sqrt(mean_square(x, "hw") + eps), eps)
+
+
+def evonorm_b2(x: Tensor, batch_variance: Tensor, eps: float) -> Tensor:
+    centred, mean = centre(x, "hw")
+    spread = mean_square(centred, "hw") + eps
+    rms = torch.sqrt(mean * mean + spread)
+    # rms - mean, in a form that does not cancel where the mean is far above the spread.
+    excess = torch.where(mean > 0, spread / (rms + mean.abs()), rms - mean)
+    return _over_larger(x, batch_variance, excess - centred, eps)
+
+
+def evonorm_s0(x: Tensor, num_groups: int, v: Tensor, eps: float) -> Tensor:
+    return x * torch.sigmoid(per_channel(v, x) * x) * torch.rsqrt(moments(x, num_groups)[1] + eps)
+
+
+def evonorm_s1(x: Tensor, num_groups: int, eps: float) -> Tensor:
+    return x * torch.sigmoid(x) * torch.rsqrt(moments(x, num_groups)[1] + eps)
+
+
+def evonorm_s2(x: Tensor, num_groups: int, eps: float) -> Tensor:
+    return x * torch.sigmoid(x) * torch.rsqrt(mean_square(x, num_groups) + eps)
+
+
+def _over_larger(x: Tensor, batch_variance: Tensor, rival: Tensor, eps: float) -> Tensor:
+    return x / torch.maximum(torch.sqrt(batch_variance + eps), rival)
+
 
 _RECORD: dict[str, Any] = {
     "family": "feature_map",
@@ -134,7 +169,7 @@ class EvoNormB0(_BatchSeries):
         return ["hw"] if self.apply_act else []
 
     def evolved(self, x: Tensor) -> Tensor:
-        return evonorm.evonorm_b0(x, self.batch_variance(x), self.v, self.eps)
+        return evonorm_b0(x, self.batch_variance(x), self.v, self.eps)
 
     @accepts_shards
     def forward(self, x: Tensor) -> Tensor:
@@ -145,7 +180,7 @@ class EvoNormB0(_BatchSeries):
 
         def formula(x: Tensor, weight: Tensor, bias: Tensor, v: Tensor, running: Any) -> Tensor:
             variance = moments(x, "nhw")[1] if running is None else per_channel(running, x)
-            return affine(evonorm.evonorm_b0(x, variance, v, self.eps), weight, bias)
+            return affine(evonorm_b0(x, variance, v, self.eps), weight, bias)
 
         kernel = MapKernel("evonorm_b0", self.eps, spans_batch=self.training)
         running = None if self.training else self.running_var.detach().clone()
@@ -168,7 +203,7 @@ class EvoNormB1(_BatchSeries):
     """
 
     def evolved(self, x: Tensor) -> Tensor:
-        return evonorm.evonorm_b1(x, self.batch_variance(x), self.eps)
+        return evonorm_b1(x, self.batch_variance(x), self.eps)
 
 
 @register("evonorm_b2", traits=_BATCH, **_RECORD)
@@ -183,7 +218,7 @@ class EvoNormB2(_BatchSeries):
     """
 
     def evolved(self, x: Tensor) -> Tensor:
-        return evonorm.evonorm_b2(x, self.batch_variance(x), self.eps)
+        return evonorm_b2(x, self.batch_variance(x), self.eps)
 
 
 @register("evonorm_s0", traits=_SAMPLE, **_RECORD)
@@ -204,7 +239,7 @@ class EvoNormS0(_SampleSeries):
     learns_v = True
 
     def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm.evonorm_s0(x, self.num_groups, v, self.eps)
+        return evonorm_s0(x, self.num_groups, v, self.eps)
 
 
 @register("evonorm_s1", traits=_SAMPLE, **_RECORD)
@@ -219,7 +254,7 @@ class EvoNormS1(_SampleSeries):
     """
 
     def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm.evonorm_s1(x, self.num_groups, self.eps)
+        return evonorm_s1(x, self.num_groups, self.eps)
 
 
 @register("evonorm_s2", traits=_SAMPLE, **_RECORD)
@@ -236,4 +271,4 @@ class EvoNormS2(_SampleSeries):
     centred = False
 
     def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm.evonorm_s2(x, self.num_groups, self.eps)
+        return evonorm_s2(x, self.num_groups, self.eps)

@@ -1,7 +1,10 @@
-"""Divisive normalization: a channel is measured against a pool of all channels."""
+"""Generalized Divisive Normalization (GDN), and its inverse.
+
+``power`` is 2 for the usual form, whose divisor is a root, and 1 for the simplified one.
+"""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +12,8 @@ from torch import Tensor
 from normkit._options import check_bool, check_float
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
-from normkit.functional.checks import check_axis, check_input
-from normkit.functional.feature_maps import affine
-from normkit.functional.statistics import upcast
-from normkit.functional.vision.divisive import divisor, divisor_from_output, lower_bound
+from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn.core.base import Device, DType
-from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.vision.base import MapNorm, like
 
 _PEDESTAL = 2.0**-36  # under each root, so that an entry at zero still has a gradient
@@ -110,68 +109,63 @@ def _stored(value: float) -> float:
     return math.sqrt(value + _PEDESTAL)
 
 
-@register(
-    "grn",
-    family="block",
-    paper="arXiv:2301.00808",
-    checked_against="ConvNeXt V2's class in transformers",
-    traits={"per_sample"},
-)
-class GRN(MapNorm):
-    """Global Response Normalization: scale each channel by its size against the others'.
+_SOLVED_AT_ONCE = 1 << 22  # entries of the matrices, which bounds the memory without gradients
 
-    ``y = x + weight * x * g / (mean(g) + eps) + bias``, where ``g`` is a channel's L2 norm over one
-    sample's positions, and the mean is over the channels. Both parameters start at zero, so it
-    starts as the identity. From "ConvNeXt V2", which puts it after the activation of each block's
-    MLP. It loads the state dict of transformers' ``ConvNextV2GRN``.
 
-    Args:
-        axis: Where the channels are: 1, or -1 as within a ConvNeXt block.
+def divisor(x: Tensor, beta: Tensor, gamma: Tensor, power: int) -> Tensor:
+    """Return ``d``, where ``d_i ** power = beta_i + sum_j gamma_ij |x_j| ** power``."""
+    with without_autocast(x):
+        pooled = torch.nn.functional.linear(_raised(x, power).movedim(1, -1), gamma, beta)
+    return _root(pooled.movedim(-1, 1), power)
 
-    Example:
-        >>> layer = GRN(2, eps=0.0)
-        >>> _ = torch.nn.init.ones_(layer.weight)
-        >>> layer(torch.tensor([[[1.0], [3.0]]])).tolist()
-        [[[1.5], [7.5]]]
+
+def divisor_from_output(y: Tensor, beta: Tensor, gamma: Tensor, power: int) -> Tensor:
+    """Return the same ``d`` from ``y = x / d``, and NaN where no ``x`` gives that ``y``.
+
+    ``D = d ** power`` solves the linear system ``(I - gamma diag(|y| ** power)) D = beta``.
     """
+    raised = _raised(y, power).movedim(1, -1)
+    identity = torch.eye(len(beta), dtype=y.dtype, device=y.device)
+    solutions = [
+        torch.linalg.solve_ex(identity - gamma * rows[:, None], beta.expand_as(rows)[..., None])[0]
+        for rows in raised.flatten(0, -2).split(max(1, _SOLVED_AT_ONCE // gamma.numel()))
+    ]
+    pooled = torch.cat(solutions).view(raised.shape).movedim(-1, 1)
+    return _root(torch.where(pooled > 0, pooled, torch.nan), power)
 
-    weight: Tensor
-    bias: Tensor
 
-    def __init__(
-        self,
-        dim: int,
-        *,
-        eps: float = 1e-6,
-        axis: Literal[1, -1] = 1,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(dim, eps)
-        check_axis(axis)
-        self.axis = axis
-        self._learn(device, dtype, weight=(dim, 0), bias=(dim, 0))
+def _raised(x: Tensor, power: int) -> Tensor:
+    return x * x if power == 2 else x.abs()
 
-    @accepts_shards
-    def forward(self, x: Tensor) -> Tensor:
-        if self.axis == 1:
-            return super().forward(x)
-        check_input("GRN", x)
-        if x.dim() < 2 or x.size(-1) != self.dim:
-            raise InputError(
-                f"GRN was built for (batch, ..., {self.dim}), but got shape {tuple(x.shape)}. "
-                "Build it for that many channels, with axis=1 or axis=-1 for where they are."
-            )
-        return like(self.normalize(upcast(x).movedim(-1, 1)).movedim(1, -1), x)
 
-    def normalize(self, x: Tensor) -> Tensor:
-        # Unlike a root of the sum of squares, the norm has a gradient at a channel of zeros.
-        sizes = torch.linalg.vector_norm(x[..., None].flatten(2), dim=2)
-        response = sizes / (sizes.mean(1, keepdim=True) + self.eps)
-        return affine(x, 1 + self.weight * response, self.bias)
+def _root(pooled: Tensor, power: int) -> Tensor:
+    return pooled.sqrt() if power == 2 else pooled
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for key in {f"{prefix}weight", f"{prefix}bias"} & state.keys():
-            if state[key].shape == (1, 1, 1, self.dim):  # as transformers stores them
-                state[key] = state[key].flatten()
-        super()._load_from_state_dict(state, prefix, *rest)
+
+def lower_bound(values: Tensor, bound: float) -> Tensor:
+    """Return ``max(values, bound)``. Below the bound, only a gradient that leads back up passes."""
+    # torch.compile cannot trace a function that has a rule for forward mode.
+    function = _LowerBound if torch.compiler.is_compiling() else _LowerBoundInBothModes
+    return function.apply(values, bound)
+
+
+class _LowerBound(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, bound: float) -> Tensor:
+        return values.clamp_min(bound)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+        ctx.within = inputs[0] >= inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * (ctx.within | (gradient < 0)), None
+
+
+class _LowerBoundInBothModes(_LowerBound):
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent * ctx.within

@@ -1,66 +1,25 @@
-"""BatchNorm, GroupNorm and InstanceNorm over ``(batch, channels, ...)``."""
+"""GroupNorm, alone or with a SiLU, and InstanceNorm."""
 
-from collections.abc import Container
+from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
+from normkit.functional.backend import current_backend
 from normkit.functional.checks import check_groups
 from normkit.functional.feature_maps import check_count
-from normkit.functional.vision.standard import group_norm
-from normkit.nn.core.base import Device, DType, Norm, check_channels_first
-from normkit.nn.core.sharding import Shardable, accepts_shards
-from normkit.nn.vision.base import like
-
-
-@register(
-    "batchnorm",
-    family="feature_map",
-    paper="arXiv:1502.03167",
-    checked_against="torch.nn.BatchNorm1d, 2d and 3d",
-    traits={"batch_statistics"},
+from normkit.functional.map_dispatch import (
+    evaluate,
+    positions,
+    reference,
 )
-class BatchNorm(nn.modules.batchnorm._BatchNorm, Shardable):
-    """Standardize each channel over the batch, and keep running statistics for eval.
-
-    This is ``torch.nn.BatchNorm1d``, ``2d`` and ``3d`` in one class: the same arguments, state
-    dict and operation, for any rank from 2.
-
-    Example:
-        >>> BatchNorm(1)(torch.tensor([[0.0], [100.0]])).round().tolist()
-        [[-1.0], [1.0]]
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        device: Device = None,
-        dtype: DType = None,
-    ) -> None:
-        super().__init__(
-            check_int("dim", dim),
-            check_float("eps", eps, above=0),
-            None if momentum is None else check_float("momentum", momentum, at_least=0),
-            check_bool("affine", affine),
-            check_bool("track_running_stats", track_running_stats),
-            device,
-            dtype,
-        )
-
-    forward = accepts_shards(nn.modules.batchnorm._BatchNorm.forward)
-
-    def local_axes(self, rank: int) -> Container[int]:
-        return () if self.training or self.running_mean is None else (0,)
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        check_channels_first(self, input, self.num_features)
-        if self.training or not self.track_running_stats:
-            check_count(type(self).__name__, input, "nhw")
+from normkit.functional.statistics import affine
+from normkit.kernels import MapKernel
+from normkit.nn.core.base import Device, DType, Norm, check_channels_first
+from normkit.nn.core.sharding import accepts_shards
+from normkit.nn.vision.base import like
 
 
 @register(
@@ -178,3 +137,49 @@ class InstanceNorm(GroupNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, dim, eps, affine, device, dtype)
+
+
+_UNCACHED, _LARGE_PLANE = 1 << 22, 64  # values
+
+
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    silu: bool = False,
+) -> Tensor:
+    """Return ``weight * z + bias`` or its SiLU, with ``z`` standardized within each group."""
+
+    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if x.numel() == 0:  # without positions, torch's backward divides by zero
+            return affine(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+        # torch's channels-last CPU kernel loses the variance of data far from zero.
+        y = torch.group_norm(x.contiguous(), num_groups, weight, bias, eps)
+        return torch.nn.functional.silu(y) if silu else y
+
+    if not torch.compiler.is_compiling() and _torch_is_faster(x, silu):
+        return reference(formula, x.dtype, x, weight, bias)
+    kernel = MapKernel("silu" if silu else "standard", eps, num_groups)
+    return evaluate(formula, kernel, x, weight, bias)
+
+
+def _torch_is_faster(x: Tensor, silu: bool) -> bool:
+    """In cache, torch's GroupNorm is as fast as ours, and has no Python to run.
+
+    Ours overtakes it the sooner, the more the formula needs beside it: copies, casts or a SiLU.
+    """
+    if current_backend() != "auto":
+        return False
+    if not x.is_contiguous() and x.stride(1) == 1:
+        return x.numel() < 1 << 15
+    if silu or x.dtype != torch.float32:
+        return x.numel() < (1 << 20 if torch.is_grad_enabled() else 1 << 17)
+    return not outruns_torch(x)
+
+
+def outruns_torch(x: Tensor) -> bool:
+    """Whether the map is large enough for the kernel to beat ``torch.group_norm`` alone."""
+    return x.numel() >= _UNCACHED and positions(x) >= _LARGE_PLANE

@@ -1,8 +1,8 @@
-"""Norms that choose how much of an image's style to remove.
+"""PCNorm, CCNorm and SCNorm, which choose how much of an image's style to remove.
 
-The first three are defined on the spectrum of each plane: the amplitude of one map, with the phase
-of another. But a shift changes only the bin of frequency zero, and a positive scale changes no
-phase, so they need no Fourier transform and work at any rank.
+They are defined on the spectrum of each plane: the amplitude of one feature map, with the phase of
+another. But a shift changes only the bin of frequency zero, and a positive scale changes no phase,
+so they need no Fourier transform and work at any rank.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normkit._options import check_float
 from normkit.catalog import register
-from normkit.functional.feature_maps import Over, affine, instance_layer_mix, mean, standardize
+from normkit.functional.feature_maps import Over, affine, mean, standardize
 from normkit.nn.core.base import Device, DType
 from normkit.nn.vision.base import MapNorm
 
@@ -138,42 +138,3 @@ class SCNorm(MapNorm):
         shares = torch.softmax(self.mix.to(x.dtype) / self.temperature, 0)
         z = shares[0] * standardize(x, "hw", self.eps) + shares[1] * x
         return affine(z, self.weight, self.bias)
-
-
-@register(
-    "iln",
-    family="feature_map",
-    paper="arXiv:1907.10830",
-    checked_against="the authors' code",
-    traits={"per_sample", "scale_invariant", "shift_invariant"},
-)
-class ILN(MapNorm):
-    """A learned mix, for each channel, of InstanceNorm and a norm over the whole sample.
-
-    ``y = weight * (rho * IN(x) + (1 - rho) * LN(x)) + bias``, both with the unbiased variance.
-    ``rho`` starts at 0. :func:`normkit.attach` clips it to ``[0, 1]`` after each optimizer step: a
-    clamp in the forward pass would stop its gradient for good. From Kim et al. (2020), "U-GAT-IT".
-
-    Example:
-        >>> ILN(1)(torch.tensor([[[0.0, 50.0, 100.0]]])).round().tolist()
-        [[[-1.0, 0.0, 1.0]]]
-    """
-
-    rho: Tensor
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(
-        self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
-    ) -> None:
-        super().__init__(dim, eps)
-        self._learn(device, dtype, rho=(dim, 0), weight=(dim, 1), bias=(dim, 0))
-
-    def spans(self) -> list[Over]:
-        return ["hw"]
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return affine(instance_layer_mix(x, self.rho, self.eps), self.weight, self.bias)
-
-    def after_step(self) -> None:
-        self.rho.detach().clamp_(0, 1)

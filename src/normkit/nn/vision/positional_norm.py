@@ -1,4 +1,4 @@
-"""Positional normalization, and the augmentation that exchanges its moments."""
+"""Positional Normalization (PONO), and Moment Exchange (MoEx), which swaps its moments."""
 
 import warnings
 from collections.abc import Callable, Container
@@ -12,9 +12,8 @@ from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional import feature_maps
 from normkit.functional.checks import check_groups
-from normkit.functional.feature_maps import Over
+from normkit.functional.feature_maps import Over, centre, mean_square
 from normkit.functional.statistics import upcast
-from normkit.functional.vision.exchange import exchange_moments
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.passes import is_repeat
 from normkit.nn.core.sharding import accepts_shards
@@ -181,3 +180,19 @@ class MomentExchange(ChannelsFirst):
             )
         theirs = target[permutation.to(target.device)]
         return self.lam * criterion(output, target) + (1 - self.lam) * criterion(output, theirs)
+
+
+def exchange_moments(
+    x: Tensor, permutation: Tensor, over: Over, num_groups: int, eps: float
+) -> Tensor:
+    """Give sample ``n`` the mean and deviation of sample ``permutation[n]``, group by group."""
+    groups = x.unflatten(1, (num_groups, x.size(1) // num_groups)).flatten(0, 1)
+    centred, mean = centre(groups, over)
+    deviation = torch.sqrt(mean_square(centred, over, unbiased=True) + eps)
+    their_mean, their_deviation = (
+        moment.unflatten(0, (x.size(0), num_groups))[permutation].flatten(0, 1)
+        for moment in (mean, deviation)
+    )
+    # Written as a change, so that a sample that is paired with itself comes out exactly as it was.
+    change = centred * (their_deviation / deviation - 1) + (their_mean - mean)
+    return x + change.reshape(x.shape)

@@ -1,6 +1,4 @@
-"""Row functions of ScaleNorm and SeeDNorm."""
-
-import math
+"""Row functions of SeeDNorm."""
 
 from numpy import float32
 
@@ -11,38 +9,11 @@ from normkit.kernels.cpu.arithmetic import (
     block,
     dot,
     inverse_rms,
-    projected,
-    sum_of_squares,
     tanh,
 )
 from normkit.kernels.cpu.jit import inline
 from normkit.kernels.cpu.machine import Float, Pointer, accumulate
 from normkit.kernels.cpu.rows import Row, define, stretch
-
-
-def scale_norm(x: Pointer, y: Pointer, row: Row) -> None:
-    gain = row.parameters[0][0]
-    eps, _ = row.constants
-    length = math.sqrt(sum_of_squares(x, row.width))
-    floored = length < eps
-    scale = float32(1.0 / (eps if floored else length))
-    row.saved[0], row.saved[1] = scale, floored
-    for start in range(0, row.width, row.span):
-        for i in stretch(row, start):
-            y[i] = x[i] * scale * gain
-
-
-def scale_norm_backward(x: Pointer, dy: Pointer, dx: Pointer, row: Row) -> None:
-    """``dx = weight (dy - z sum(dy z)) / length``; a floored length has no second term."""
-    gain = row.parameters[0][0]
-    scale, floored = row.saved[0], row.saved[1]
-    projection = float32(projected(dy, x, scale, row.width))
-    row.gradients[0][0] += projection
-    if floored:
-        projection = ZERO
-    for start in range(0, row.width, row.span):
-        for i in stretch(row, start):
-            dx[i] = (dy[i] - x[i] * scale * projection) * (scale * gain)
 
 
 def seed_norm(x: Pointer, y: Pointer, row: Row) -> None:
@@ -112,5 +83,4 @@ def seed_norm_backward(x: Pointer, dy: Pointer, dx: Pointer, row: Row) -> None:
             dx[i] = row.scratch[i] - x[i] * scale * correction
 
 
-define("scale_norm", scale_norm, scale_norm_backward, saved=2)
 define("seed_norm", seed_norm, seed_norm_backward, saved=2)

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from normkit.kernels import TYPE_CODES
 from normkit.kernels.cpu import channelwise, loops, memory, threads, tiles
-from normkit.kernels.cpu.jit import inline
-from normkit.kernels.cpu.job import layout_of
+from normkit.kernels.cpu.jit import inline, layout_of
 from normkit.kernels.cpu.machine import Pointer, doubles_at, floats_at
 
 _WHOLE = (

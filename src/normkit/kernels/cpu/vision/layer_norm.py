@@ -19,8 +19,7 @@ from torch import Tensor
 
 from normkit.kernels import FLOAT32, TYPE_CODES, Kernel
 from normkit.kernels.cpu import machine, memory, threads
-from normkit.kernels.cpu.jit import inline, native_address
-from normkit.kernels.cpu.job import layout_of
+from normkit.kernels.cpu.jit import inline, layout_of, native_address
 from normkit.kernels.cpu.vision import sweeps
 from normkit.kernels.cpu.vision.group_norm import moments, standardized
 from normkit.kernels.cpu.vision.lanes import WIDTH, Lanes

@@ -20,8 +20,7 @@ from torch import Tensor
 
 from normkit.kernels import BFLOAT16, FLOAT32, TYPE_CODES, MapKernel
 from normkit.kernels.cpu import machine, threads
-from normkit.kernels.cpu.jit import inline, native_address
-from normkit.kernels.cpu.job import layout_of
+from normkit.kernels.cpu.jit import inline, layout_of, native_address
 from normkit.kernels.cpu.machine import Float, Pointer
 from normkit.kernels.cpu.vision import sweeps
 from normkit.kernels.cpu.vision.sweeps import SLOTS, SUMS, Block, Form, Formula

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from normkit.kernels.triton.arithmetic import inverse_rms, tanh
-from normkit.kernels.triton.rows import METHODS, Method, Row
+from normkit.kernels.triton.tiles import METHODS, Method, Row, inverse_rms, tanh
 
 
 @triton.jit

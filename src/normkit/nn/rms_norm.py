@@ -1,0 +1,178 @@
+"""RMSNorm, and its partial, simple and compressed forms."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from normkit import functional
+from normkit._options import check_bool, check_float
+from normkit.catalog import Recipe, register
+from normkit.functional.checks import check_groups
+from normkit.functional.methods.layer_norm import Cast
+from normkit.functional.methods.rms_norm import measured_channels
+from normkit.nn.core.base import Device, DType, TokenNorm
+from normkit.nn.layer_norm import StandardNorm
+
+
+@register(
+    "rmsnorm",
+    paper="arXiv:1910.07467",
+    checked_against="torch.nn.RMSNorm and the authors' TensorFlow code",
+    traits={"per_token", "scale_invariant", "fused"},
+)
+class RMSNorm(StandardNorm):
+    """Divide each token by its root mean square, then apply a gain.
+
+    ``y = weight * x / sqrt(mean(x²) + eps) + bias``. From Zhang and Sennrich (2019), "Root Mean
+    Square Layer Normalization". Their two codes differ on the place of eps; this follows the
+    TensorFlow one. It takes the state dict of ``torch.nn.RMSNorm``.
+
+    The arguments are those of :class:`LayerNorm`, in ``torch.nn.RMSNorm``'s order. ``eps=None``
+    means, as in torch, the machine epsilon of the type computed in: float32's for half input.
+
+    Example:
+        >>> y, stream = RMSNorm(2, eps=0.0)(torch.tensor([1.0, -5.0]), residual=torch.ones(2) * 2)
+        >>> y.tolist(), stream.tolist()
+        ([1.0, -1.0], [3.0, -3.0])
+    """
+
+    _name = "rms_norm"
+    _normalize = functional.rms_norm
+    _add_and_normalize = functional.add_rms_norm
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = 1e-6,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: DType = None,
+        *,
+        bias: bool = False,
+        zero_centered: bool = False,
+        cast: Cast = "after_gain",
+        axis: int | None = None,
+    ) -> None:
+        eps = None if eps is None else check_float("eps", eps, at_least=0)
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            bias,
+            zero_centered,
+            cast,
+            axis,
+            device,
+            dtype,
+        )
+
+
+@register(
+    "srmsnorm",
+    paper="arXiv:2307.14995",
+    checked_against="the authors' code",
+    traits={"per_token", "scale_invariant", "parameter_free", "fused"},
+)
+class SRMSNorm(TokenNorm):
+    """RMSNorm with nothing to learn.
+
+    ``y = x / sqrt(mean(x²) + eps)``. From TransNormerLLM. With ``num_groups``, each equal slice of
+    the channels has its own statistic.
+
+    Example:
+        >>> SRMSNorm(4, eps=0.0)(torch.tensor([0.0, 0.0, 8.0, 0.0])).tolist()
+        [0.0, 0.0, 2.0, 0.0]
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        eps: float = 1e-6,
+        num_groups: int = 1,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim)
+        self.num_groups = check_groups(self.dim, num_groups)
+        self.eps = check_float("eps", eps, at_least=0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        if self.num_groups == 1:
+            return functional.rms_norm(x, eps=self.eps)
+        groups = x.unflatten(-1, (self.num_groups, self.dim // self.num_groups))
+        return functional.rms_norm(groups, eps=self.eps).flatten(-2)
+
+
+@register(
+    "prmsnorm",
+    paper="arXiv:1910.07467",
+    checked_against="the authors' code",
+    traits={"per_token", "scale_invariant"},
+)
+class PartialRMSNorm(TokenNorm):
+    """RMSNorm that measures only the first few channels.
+
+    ``y = weight * x / rms(x[..., :k]) + bias``, with ``k = int(p * dim)``. The output is unbounded
+    when those channels are small. From the RMSNorm paper, whose code treats a ``p`` outside [0, 1]
+    as 1 where this raises.
+
+    Example:
+        >>> PartialRMSNorm(4, p=0.5, eps=0.0)(torch.tensor([2.0, -2.0, 8.0, 0.0])).tolist()
+        [1.0, -1.0, 4.0, 0.0]
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        p: float = 0.0625,
+        eps: float = 1e-6,
+        bias: bool = False,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(dim)
+        self.p, self.eps = check_float("p", p), check_float("eps", eps, at_least=0)
+        measured_channels(dim, p)
+        self._learn(
+            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
+        )
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.partial_rms_norm(x, self.weight, self.bias, p=self.p, eps=self.eps)
+
+
+def _crmsnorm_recipe(width: int) -> Recipe:
+    return Recipe(note=f"the stream is the compressed form of a zero-mean one of {width + 1}")
+
+
+@register(
+    "crmsnorm",
+    paper="Pre-RMSNorm and Pre-CRMSNorm Transformers",
+    checked_against="the authors' code",
+    traits={"per_token", "scale_invariant", "parameter_free"},
+    recipe=_crmsnorm_recipe,
+)
+class CRMSNorm(TokenNorm):
+    """LayerNorm of a zero-mean token that is stored without its last channel.
+
+    ``y = x / sqrt((sum(x²) + sum(x)²) / (dim + 1) + eps)``, so ``dim`` is the model's width minus
+    one, and the layer is no drop-in replacement in a trained model.
+
+    Example:
+        >>> CRMSNorm(3, eps=0.0)(torch.tensor([2.0, 2.0, -2.0])).tolist()  # the fourth is -2
+        [1.0, 1.0, -1.0]
+    """
+
+    def __init__(
+        self, dim: int, *, eps: float = 1e-5, device: Device = None, dtype: DType = None
+    ) -> None:
+        super().__init__(dim)
+        self.eps = check_float("eps", eps, at_least=0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return functional.crms_norm(x, eps=self.eps)
