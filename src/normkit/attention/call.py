@@ -10,7 +10,7 @@ from normkit._options import check_bool
 from normkit.attention.engine import Causal, Masked, Whole
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
-from normkit.functional.precision import without_autocast
+from normkit.functional.statistics import without_autocast
 
 # Tokens that a linear attention handles at once. On a CPU, longer stretches would leave the cache
 # and take fresh pages for every intermediate. An accelerator pays for each operation instead.

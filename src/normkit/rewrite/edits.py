@@ -19,7 +19,7 @@ from normkit._model.detect.sites import Folded
 from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import attributes, named_tensors, own_class
 from normkit._model.undo import Journal
-from normkit.nn.running import RunningNorm
+from normkit.nn.core.running import RunningNorm
 from normkit.rewrite import hooks, targets
 from normkit.rewrite.accelerated import accelerated_class
 from normkit.rewrite.activations import is_activation, own_activation

@@ -22,7 +22,7 @@ from normkit._model.undo import Journal
 from normkit._model.wrappers import unwrapped
 from normkit._storage import Format, file_digest
 from normkit.errors import FileError, NormkitError, RewriteError
-from normkit.nn.blend import Blend
+from normkit.nn.core.blend import Blend
 from normkit.rewrite import edits
 from normkit.rewrite.changes import TOLERANCE, transaction
 

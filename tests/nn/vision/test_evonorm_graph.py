@@ -16,9 +16,7 @@ from normkit import NormkitError
 from normkit._variant import Variant
 from normkit.lab.evonorm_search.breeding import random_graph
 from normkit.lab.evonorm_search.settings import SearchSettings
-from normkit.nn.evolved import B0, S0
-from normkit.nn.graph import SOURCES, Graph
-from normkit.nn.vision.evonorm_graph import B0, S0
+from normkit.nn.vision.evonorm_graph import B0, S0, SOURCES, Graph
 
 PUBLISHED = {
     "b0": B0,

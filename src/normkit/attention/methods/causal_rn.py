@@ -12,8 +12,7 @@ from normkit.attention.call import Call, State
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.engine import Visible
 from normkit.attention.multihead import register
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import centre, upcast
+from normkit.functional.statistics import centre, upcast, without_autocast
 
 # The exact form has a vector for each pair of tokens. It holds about so many numbers at a time.
 CPU_PAIR_BUDGET, ACCELERATOR_PAIR_BUDGET = 2**21, 2**26

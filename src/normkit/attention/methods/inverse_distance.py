@@ -9,7 +9,7 @@ from normkit._options import check_float
 from normkit.attention.arithmetic import squared_distances
 from normkit.attention.call import Call, State
 from normkit.attention.multihead import register
-from normkit.functional.precision import without_autocast
+from normkit.functional.statistics import without_autocast
 
 
 @register(

@@ -14,9 +14,8 @@ from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.engine import Masked, Streamed
 from normkit.attention.multihead import register
 from normkit.errors import InputError, OptionError
-from normkit.functional.precision import without_autocast
-from normkit.functional.statistics import upcast
-from normkit.nn.passes import Passes
+from normkit.functional.statistics import upcast, without_autocast
+from normkit.nn.core.passes import Passes
 
 # The authors' fit of the variance of the log weights, as a line in that of the exponents.
 _SLOPE, _INTERCEPT = 0.14855178144710912, -0.35487039130661086

@@ -9,7 +9,7 @@ from normkit.attention.arithmetic import divide, scale_for
 from normkit.attention.call import Call, State, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.multihead import register
-from normkit.functional.precision import without_autocast
+from normkit.functional.statistics import without_autocast
 from normkit.nn.core.passes import require_a_graph
 
 

@@ -15,9 +15,7 @@ from normkit._storage import Format
 from normkit.errors import OptionError
 from normkit.lab.evonorm_search.breeding import Candidate
 from normkit.lab.evonorm_search.settings import SearchSettings
-from normkit.nn.evolved import S0
-from normkit.nn.graph import Graph, Node
-from normkit.nn.vision.evonorm_graph import S0
+from normkit.nn.vision.evonorm_graph import S0, Graph, Node
 from normkit.report.table import Table
 from normkit.report.terminal import to_text
 
