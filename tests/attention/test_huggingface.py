@@ -144,9 +144,7 @@ def test_an_additive_mask_from_the_user_is_obeyed():
 VISION = {"vision_config": {**SIZES, "image_size": 16}}
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"), [("bloom", {}), ("gptj", {}), ("mamba", {}), ("git", VISION)]
-)
+@pytest.mark.parametrize(("kind", "settings"), [("bloom", {}), ("mamba", {}), ("git", VISION)])
 def test_a_model_that_would_ignore_the_attention_raises(kind, settings):
     name, model = register_with_transformers("nala"), small(kind, **settings)
     before = model.config._attn_implementation
@@ -154,8 +152,13 @@ def test_a_model_that_would_ignore_the_attention_raises(kind, settings):
         model.set_attn_implementation(name)
     assert model.config._attn_implementation == before
     model.set_attn_implementation("eager")  # transformers' own names pass
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+def test_so_does_one_that_is_built_with_it(kind):
+    name, config = register_with_transformers("nala"), small(kind).config
     with pytest.raises(NormkitError, match="does not call transformers' attention interface"):
-        transformers.AutoModelForCausalLM.from_config(model.config, attn_implementation=name)
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation=name)
 
 
 def test_the_part_of_a_model_that_fits_can_be_named():

@@ -1,5 +1,6 @@
 """Attentions inside a transformers model, through that library's attention interface."""
 
+import collections
 import functools
 import inspect
 import numbers
@@ -121,31 +122,34 @@ def _check_new_model(model: Any) -> None:
 
 def _check_request(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
     """Raise, before anything changes, if a part of the model would keep its attention."""
-    from transformers import PreTrainedModel
-
     names = attn_implementation
     if not isinstance(names, dict):
         names = dict.fromkeys(["", *model.config.sub_configs], names)
     configs = [getattr(model.config, key, None) if key else model.config for key in names]
     asked = {id(c) for c, name in zip(configs, names.values(), strict=True) if _is_ours(name)}
-    parts = [m for m in model.modules() if isinstance(m, PreTrainedModel) and id(m.config) in asked]
-    for part in parts:
-        classes = {type(m) for other in parts if other.config is part.config for m in _own(other)}
-        attends = any("Attention" in layer.__name__ for layer in classes)
-        if attends and not any(map(_uses_interface, classes)):
-            raise _not_replaceable(part)
-    if asked and not any(map(_uses_interface, {type(m) for m in model.modules()})):
+    layers: dict[int, set[type]] = collections.defaultdict(set)  # by the config that they obey
+    parts: dict[int, nn.Module] = {}
+    for part, layer in _layers(model, model):
+        layers[id(part.config)].add(type(layer))
+        parts.setdefault(id(part.config), part)
+    for key in asked & parts.keys():
+        attends = any("Attention" in layer.__name__ for layer in layers[key])
+        if attends and not any(map(_uses_interface, layers[key])):
+            raise _not_replaceable(parts[key])
+    if asked and not any(map(_uses_interface, set().union(*layers.values()))):
         raise _not_replaceable(model)
 
 
-def _own(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield a model's modules, without those of the models inside it."""
+def _layers(module: nn.Module, part: Any) -> Iterator[tuple[Any, nn.Module]]:
+    """Yield each layer with the innermost transformers model around it."""
     from transformers import PreTrainedModel
 
-    yield module
     for child in module.children():
-        if not isinstance(child, PreTrainedModel):
-            yield from _own(child)
+        if isinstance(child, PreTrainedModel):
+            yield from _layers(child, child)
+        else:
+            yield part, child
+            yield from _layers(child, part)
 
 
 @functools.cache
