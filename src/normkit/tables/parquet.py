@@ -70,6 +70,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def _cells(array: Any) -> list[Any]:
     """Return an Arrow array as Python's values, which lack float32 and nanoseconds."""
     kind, types = array.type, library_for("Parquet").types
+    cells: list[Any]
     if types.is_float32(kind) or types.is_float16(kind):
         cells = shortest_floats(array.to_numpy(zero_copy_only=False))
     elif getattr(kind, "unit", None) == "ns":

@@ -3,16 +3,17 @@
 import warnings
 from typing import Any
 
+from normkit._exports import shows_options_of
 from normkit.errors import OptionError
 from normkit.tables.frames import read_frame, write_frame
 from normkit.tables.layout import Notify
-from normkit.terms.cache import Lookup
 from normkit.terms.columns import match_cells, match_columns, term_column
-from normkit.terms.files import query_in
-from normkit.terms.inputs import Source
+from normkit.terms.inputs import Source, query_in
+from normkit.terms.link_file import LookupCache
 from normkit.terms.linker import Linker
 
 
+@shows_options_of(Linker)
 def link_frame(
     frame: Any,
     *,
@@ -47,7 +48,7 @@ def link_frame(
     text_at = term_column(table, None if column is None else str(column), {context_at}, notify)
     added = match_columns(table, prefix, k, parts=parts)
     linker = vocabulary if isinstance(vocabulary, Linker) else Linker(vocabulary, **options)
-    found = Lookup(linker, k, threshold)([query_in(row, text_at, context_at) for row in table])
+    found = LookupCache(linker, k, threshold)([query_in(row, text_at, context_at) for row in table])
     rows = (
         row + match_cells(matches, k, parts=parts)
         for row, matches in zip(table, found, strict=True)
