@@ -46,7 +46,7 @@ LIMITS = {
     "Images for": "lab.images: MAX_BYTES",
     "Settings of": "lab.settings: _LARGEST",
     "Text for `diagnose`": "diagnostics.samples.text: MAX_TEXT_BYTES",
-    "A shape": "lab.speed.planning: _MOST_VALUES",
+    "A shape": "lab.bench.runner: _MOST_VALUES",
     "An EvoNorm graph": "nn.graph: MAX_NODES",
     "Checkpointed": "nn.passes: MOST_OPEN",
     "A line": "tables.limits: LINE_CHARACTERS",

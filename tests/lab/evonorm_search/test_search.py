@@ -15,9 +15,9 @@ import normkit
 from normkit import NormkitError
 from normkit.lab import Search, search_evonorm
 from normkit.lab.data.images import Images
-from normkit.lab.evonorm_search.breeding import Candidate, pareto_front, propose, random_graph
-from normkit.lab.evonorm_search.judging import Judge, Rejected, Trial
-from normkit.lab.evonorm_search.settings import SearchSettings
+from normkit.lab.evonorm_search.fitness import Judge, Rejected, Trial
+from normkit.lab.evonorm_search.record import Candidate, SearchSettings
+from normkit.lab.evonorm_search.search import pareto_front, propose, random_graph
 
 SAMPLE = Path(__file__).parents[2] / "formats" / "search-v1.json"
 SMALL = {"image_size": 9, "width": 4, "num_groups": 2, "batch_size": 8, "anchors": "mobilenet"}

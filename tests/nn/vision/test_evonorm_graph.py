@@ -14,8 +14,8 @@ from torch import nn
 import normkit
 from normkit import NormkitError
 from normkit._variant import Variant
-from normkit.lab.evonorm_search.breeding import random_graph
-from normkit.lab.evonorm_search.settings import SearchSettings
+from normkit.lab.evonorm_search.record import SearchSettings
+from normkit.lab.evonorm_search.search import random_graph
 from normkit.nn.vision.evonorm_graph import B0, S0, SOURCES, Graph
 
 PUBLISHED = {

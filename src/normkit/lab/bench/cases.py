@@ -1,4 +1,4 @@
-"""The layers that can be timed: how each is built and called, and what it is held against."""
+"""The layers that can be timed: how each is built and called, and its rival in plain PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from normkit import catalog
 from normkit._variant import Variant
 from normkit.errors import OptionError, plain_name
 from normkit.functional import use_backend
-from normkit.lab.bench import plain
 
 Function = Callable[..., Any]  # of a layer and its inputs
 
@@ -59,6 +58,77 @@ class Case:
             return self.call(layer, *inputs)
 
 
+# What a user would write without normkit, on torch's own operations wherever it has one. Each takes
+# a layer at its default options, for its parameters.
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], getattr(layer, "weight", None), layer.eps)
+
+
+def _layer_norm(layer: Any, x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], layer.weight, layer.bias, layer.eps)
+
+
+def _scale_norm(layer: Any, x: Tensor) -> Tensor:
+    return x * (layer.weight / x.norm(dim=-1, keepdim=True).clamp_min(layer.eps))
+
+
+def _dyt(layer: Any, x: Tensor) -> Tensor:
+    return layer.weight * torch.tanh(layer.alpha * x) + layer.bias
+
+
+def _eln(layer: Any, x: Tensor) -> Tensor:
+    return layer.weight * x * torch.rsqrt(layer.beta + layer.eps + x * x) + layer.bias
+
+
+def _bhyt(layer: Any, x: Tensor) -> Tensor:
+    unit = F.rms_norm(x, x.shape[-1:], None, layer.eps)
+    return layer.weight * torch.tanh(layer.lam / layer.kappa * unit)
+
+
+def _seed_norm(layer: Any, x: Tensor) -> Tensor:
+    gain = layer.weight + layer.alpha * torch.tanh((x * layer.beta).sum(-1, keepdim=True))
+    return gain * F.rms_norm(x, x.shape[-1:], None, layer.eps)
+
+
+def _channels_first_layer_norm(layer: Any, x: Tensor) -> Tensor:
+    return _layer_norm(layer, x.movedim(1, -1)).movedim(-1, 1)
+
+
+def _group_norm(layer: Any, x: Tensor) -> Tensor:
+    return F.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps)
+
+
+def _evonorm_s0(layer: Any, x: Tensor) -> Tensor:
+    groups = (x * torch.sigmoid(_channels(layer.v, x) * x)).unflatten(1, (layer.num_groups, -1))
+    variance = x.view_as(groups).var(list(range(2, groups.dim())), correction=0, keepdim=True)
+    z = (groups * torch.rsqrt(variance + layer.eps)).flatten(1, 2)
+    return z * _channels(layer.weight, x) + _channels(layer.bias, x)
+
+
+def _evonorm_b0(layer: Any, x: Tensor) -> Tensor:
+    batch = x.var([0, *_positions(x)], correction=0, keepdim=True)
+    instance = x.var(_positions(x), correction=0, keepdim=True)
+    rival = _channels(layer.v, x) * x + torch.sqrt(instance + layer.eps)
+    z = x / torch.maximum(torch.sqrt(batch + layer.eps), rival)
+    return z * _channels(layer.weight, x) + _channels(layer.bias, x)
+
+
+def _adain(layer: Any, x: Tensor, style: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x, _positions(x), keepdim=True)
+    style_variance, style_mean = torch.var_mean(style, _positions(x), keepdim=True)
+    return (x - mean) * ((style_variance + layer.eps) / (variance + layer.eps)).sqrt() + style_mean
+
+
+def _positions(x: Tensor) -> list[int]:
+    return list(range(2, x.dim()))
+
+
+def _channels(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
 def _another(x: Tensor) -> list[Tensor]:
     return [torch.randn_like(x)]
 
@@ -81,29 +151,29 @@ def _heads(x: Tensor) -> Tensor:
 
 
 CASES = {
-    "layernorm": Case("layernorm", plain.layer_norm),
-    "rmsnorm": Case("rmsnorm", plain.rms_norm),
-    "srmsnorm": Case("srmsnorm", plain.rms_norm),
-    "scalenorm": Case("scalenorm", plain.scale_norm),
-    "dyt": Case("dyt", plain.dyt),
-    "eln": Case("eln", plain.eln),
-    "bhyt": Case("bhyt", plain.bhyt),
-    "seednorm": Case("seednorm", plain.seed_norm),
-    "add+layernorm": _after_add("layernorm", plain.layer_norm),
-    "add+rmsnorm": _after_add("rmsnorm", plain.rms_norm),
+    "layernorm": Case("layernorm", _layer_norm),
+    "rmsnorm": Case("rmsnorm", _rms_norm),
+    "srmsnorm": Case("srmsnorm", _rms_norm),
+    "scalenorm": Case("scalenorm", _scale_norm),
+    "dyt": Case("dyt", _dyt),
+    "eln": Case("eln", _eln),
+    "bhyt": Case("bhyt", _bhyt),
+    "seednorm": Case("seednorm", _seed_norm),
+    "add+layernorm": _after_add("layernorm", _layer_norm),
+    "add+rmsnorm": _after_add("rmsnorm", _rms_norm),
     "heads+rmsnorm": Case(
         "rmsnorm",
-        lambda layer, x: plain.rms_norm(layer, _heads(x)),
+        lambda layer, x: _rms_norm(layer, _heads(x)),
         lambda layer, x: layer(_heads(x)),
         width=_HEAD,
     ),
-    "layernorm:axis=1": Case("layernorm:axis=1", plain.channels_first_layer_norm),
-    "groupnorm": Case("groupnorm", plain.group_norm),
-    "groupnorm_silu": Case("groupnorm_silu", lambda layer, x: F.silu(plain.group_norm(layer, x))),
-    "evonorm_s0": Case("evonorm_s0", plain.evonorm_s0),
-    "evonorm_b0": Case("evonorm_b0", plain.evonorm_b0),
+    "layernorm:axis=1": Case("layernorm:axis=1", _channels_first_layer_norm),
+    "groupnorm": Case("groupnorm", _group_norm),
+    "groupnorm_silu": Case("groupnorm_silu", lambda layer, x: F.silu(_group_norm(layer, x))),
+    "evonorm_s0": Case("evonorm_s0", _evonorm_s0),
+    "evonorm_b0": Case("evonorm_b0", _evonorm_b0),
     "regionnorm_b": Case("regionnorm_b", more=_holes),
-    "adain": Case("adain", plain.adain, more=_another),
+    "adain": Case("adain", _adain, more=_another),
 }
 
 

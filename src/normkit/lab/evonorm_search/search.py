@@ -1,22 +1,24 @@
-"""``search_evonorm``: propose, judge and save, candidate after candidate."""
+"""``search_evonorm``: propose a candidate by chance or mutation, judge it, save, and repeat."""
 
 import contextlib
 import dataclasses
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import Any
 
 from normkit._exports import shows_options_of
 from normkit.errors import FileError
 from normkit.lab.data.images import Images
-from normkit.lab.evonorm_search.breeding import propose
-from normkit.lab.evonorm_search.judging import Judge, Rejected
-from normkit.lab.evonorm_search.record import SEARCH_FILE, Search
-from normkit.lab.evonorm_search.settings import SearchSettings
+from normkit.lab.evonorm_search.fitness import Judge, Rejected
+from normkit.lab.evonorm_search.record import SEARCH_FILE, Candidate, Search, SearchSettings
 from normkit.lab.results import folder
 from normkit.lab.results.folder import differences
 from normkit.lab.train.machine import ready_to_train, usable_device
+from normkit.nn.vision.evonorm_graph import OPERATIONS, SOURCES, Graph, Node, arity
 from normkit.report.terminal import Progress
 
 _WAY_OUT = "Choose another folder, or start this one afresh with overwrite=True."
@@ -140,3 +142,45 @@ def _resume(file: Path, fresh: Search) -> Search:
     if changes:
         raise FileError(f"{file} is a search with other settings: {'; '.join(changes)}. {_WAY_OUT}")
     return dataclasses.replace(stored, settings=fresh.settings)
+
+
+def random_graph(settings: SearchSettings, random: Random) -> Graph:
+    return Graph(tuple(_random_node(n, settings, random) for n in range(settings.nodes)))
+
+
+def mutate(graph: Graph, settings: SearchSettings, random: Random) -> Graph:
+    """Draw one node afresh. One that does not lead to the output may do so in a later child."""
+    nodes, number = list(graph.nodes), random.randrange(len(graph.nodes))
+    nodes[number] = _random_node(number, settings, random)
+    return Graph(tuple(nodes))
+
+
+def _random_node(number: int, settings: SearchSettings, random: Random) -> Node:
+    allowed = [o for o in OPERATIONS if settings.batch_statistics or not o.endswith("_nhw")]
+    operation = random.choice(allowed)
+    inputs = (random.randrange(len(SOURCES) + number) for _ in range(arity(operation)))
+    return Node(operation, tuple(inputs))
+
+
+def pareto_front(fitnesses: Sequence[Sequence[float]]) -> list[int]:
+    """Return the places of those that no other equals in every anchor and beats in one."""
+
+    def dominates(one: Sequence[float], other: Sequence[float]) -> bool:
+        return one != other and all(a >= b for a, b in zip(one, other, strict=True))
+
+    return [i for i, own in enumerate(fitnesses) if not any(dominates(f, own) for f in fitnesses)]
+
+
+def propose(history: Sequence[Candidate], settings: SearchSettings) -> Candidate:
+    """Return the next candidate. Only the seed and the history decide it, so a search resumes."""
+    random = Random(f"{settings.seed} {len(history)}")
+    survivors = [number for number, candidate in enumerate(history) if not candidate.rejected]
+    if len(survivors) < settings.random_start or random.random() < settings.fresh_share:
+        return Candidate(random_graph(settings, random))
+    latest = survivors[-settings.window :]
+    entrants = random.sample(latest, max(1, math.ceil(settings.tournament_share * len(latest))))
+    parent = entrants[random.choice(pareto_front([history[n].fitness for n in entrants]))]
+    graph = history[parent].graph
+    for _ in range(settings.mutations):
+        graph = mutate(graph, settings, random)
+    return Candidate(graph, parent)

@@ -1,6 +1,10 @@
-"""The fitness of a layer, and the tests that spare most layers the cost of measuring it."""
+"""A layer's fitness in three small networks, and the tests that reject most layers cheaply.
+
+A layer must do well in all three anchors, so that it does not overfit to one.
+"""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -8,11 +12,63 @@ import torch
 from torch import Tensor, nn
 
 from normkit.lab.data.images import Images
-from normkit.lab.evonorm_search.anchors import ANCHORS
-from normkit.lab.evonorm_search.settings import SearchSettings
+from normkit.lab.evonorm_search.record import SearchSettings
+from normkit.lab.models.resnet import MapNormPlan, ResNet
 from normkit.lab.models.seeding import seeded
+from normkit.weights.normalizer_free import ScaledActivation, SqueezeExcite
 
 _EVALUATION_BATCH = 256
+_EXPANSION = 3
+_SQUEEZE = 0.25 / _EXPANSION  # a quarter of the block's input
+
+
+def _resnet(norm: str, width: int, classes: int) -> nn.Module:
+    return ResNet(norm, width=width, num_classes=classes)
+
+
+class _InvertedResidual(nn.Module):
+    """Widen, filter each channel alone, and narrow again with no activation."""
+
+    def __init__(
+        self, plan: MapNormPlan, inputs: int, outputs: int, kernel: int, excite: bool
+    ) -> None:
+        super().__init__()
+        wide, stride = _EXPANSION * inputs, outputs // inputs
+        self.adds = stride == 1
+        self.branch = nn.Sequential(
+            nn.Conv2d(inputs, wide, 1, bias=False),
+            plan.activated(wide),
+            nn.Conv2d(wide, wide, kernel, stride, kernel // 2, groups=wide, bias=False),
+            plan.activated(wide),
+            SqueezeExcite(wide, _SQUEEZE, ScaledActivation("silu")) if excite else nn.Identity(),
+            nn.Conv2d(wide, outputs, 1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x) if self.adds else self.branch(x)
+
+
+def _mobile(norm: str, width: int, classes: int, *, kernel: int, excite: bool) -> nn.Module:
+    plan = MapNormPlan(norm, width)
+    return nn.Sequential(
+        nn.Conv2d(3, width, 3, 2, 1, bias=False),
+        plan.activated(width),
+        _InvertedResidual(plan, width, 2 * width, 3, excite),
+        _InvertedResidual(plan, 2 * width, 2 * width, kernel, excite),
+        nn.Conv2d(2 * width, 4 * width, 1, bias=False),
+        plan.activated(4 * width),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(4 * width, classes),
+    )
+
+
+#: By anchor. Each is called with a norm's variant, its stem's width, and the number of classes.
+NETWORKS: dict[str, Callable[[str, int, int], nn.Module]] = {
+    "resnet": _resnet,
+    "mobilenet": functools.partial(_mobile, kernel=3, excite=False),
+    "efficientnet": functools.partial(_mobile, kernel=5, excite=True),
+}
 
 
 class Rejected(Exception):
@@ -29,7 +85,7 @@ class Trial:
         self._images, self._steps, self._done = judge.images, steps, 0
         self._settings = settings = judge.settings
         shape = settings.width, len(judge.images.classes)
-        self.model = seeded(seed, anchor, ANCHORS[anchor], norm, *shape).to(settings.device)
+        self.model = seeded(seed, anchor, NETWORKS[anchor], norm, *shape).to(settings.device)
         self._batches = judge.images.training_batches(settings.batch_size, seed)
         self._optimizer = torch.optim.SGD(
             self.model.parameters(),
