@@ -142,9 +142,10 @@ class _Original:
 
     def __init__(self, table: TableFile) -> None:
         assert table.parquet
-        self._places = {id(column): index for index, column in enumerate(table.columns)}
         with _opened(table.parquet) as file:
             self._schema = file.schema_arrow
+        stored = table.columns[: len(self._schema)]  # columns may have been added since
+        self._places = {id(column): index for index, column in enumerate(stored)}
         self._batches, self._unused = self._read(table.parquet), list[Any]()
 
     def field(self, column: Column, new: Any) -> Any:

@@ -36,6 +36,7 @@ class TableFile:
     Attributes:
         name: The file, and its sheet, for messages.
         columns: As the header has them, without those that have neither a name nor a value.
+        header_row: The number of the header's line or row, or 0 if none holds it.
         longest_cell: In characters.
         quoted: False for a TSV in which quotes are ordinary text.
         plain_lines: True if the file showed no columns, so that each line is a row.
@@ -51,7 +52,7 @@ class TableFile:
     ) -> None:
         self._source, self.name, self.quoted = source, source.name, source.quoted
         self.plain_lines, self.parquet = source.plain_lines, source.parquet
-        self._header_number = 0
+        self.header_row = 0
         if source.columns is not None:
             header = list(source.columns)
         elif header_row == 0:
@@ -119,7 +120,7 @@ class TableFile:
         return f"Its columns are {names}{' and more' * (len(self.columns) > _MOST_LISTED)}."
 
     def _body(self) -> Iterator[NumberedRow]:
-        return itertools.dropwhile(lambda row: row[0] <= self._header_number, self._source.rows())
+        return itertools.dropwhile(lambda row: row[0] <= self.header_row, self._source.rows())
 
     def _check_width(self, width: int) -> None:
         if width > limits.COLUMNS:
@@ -145,7 +146,7 @@ class TableFile:
             found = levels[-1], names
             if levels[0] > sample[0][0]:
                 notify(f"The header is at {self.place(levels[0])}. The text above it was left out.")
-        self._header_number = found[0]
+        self.header_row = found[0]
         return [Column(cell_text(cell)) for cell in found[1]]
 
     def _survey(self, header: list[Column], notify: Notify) -> None:

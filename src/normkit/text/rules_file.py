@@ -31,23 +31,29 @@ _TOKEN = re.compile(
 class RulesFile:
     """The ``content`` of a file, which collects complaints about it until ``check`` is called."""
 
-    def __init__(self, content: Mapping[str, Any], name: str = "", source: str = "") -> None:
+    def __init__(
+        self,
+        content: Mapping[str, Any],
+        name: str = "",
+        source: str = "",
+        newest: int = FORMAT_VERSION,
+    ) -> None:
         self.content, self._name, self._source = content, name, source
         self._mistakes: dict[tuple[Place, str], None] = {}
-        version = content.get("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            newer = isinstance(version, int) and version > FORMAT_VERSION
-            advice = "Upgrade normkit." if newer else f"Write {FORMAT_VERSION}, without quotes."
-            found = f"This normkit reads version {FORMAT_VERSION}, not {version!r:.20}."
+        version = content.get("format_version", newest)
+        if version not in range(1, newest + 1):
+            newer = isinstance(version, int) and version > newest
+            advice = "Upgrade normkit." if newer else f"Write {newest}, without quotes."
+            found = f"This normkit reads version {newest}, not {version!r:.20}."
             self.complain(("format_version",), f"{found} {advice}")
             self.check()
 
     @classmethod
-    def read(cls, path: Path, encoding: Encoding = None) -> Self:
+    def read(cls, path: Path, encoding: Encoding = None, newest: int = FORMAT_VERSION) -> Self:
         source = read_text(path, limit=MOST_BYTES, encoding=encoding)
         try:
             _refuse_deep_keys(source)
-            return cls(tomllib.loads(source), str(path), source)
+            return cls(tomllib.loads(source), str(path), source, newest)
         except RecursionError:
             raise FileError(f"{path} nests lists or tables too deeply. Flatten them.") from None
         except ValueError as error:

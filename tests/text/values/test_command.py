@@ -27,22 +27,11 @@ Id,Country,Ordered,Shipped,Price,Weight,Phone
 Total,,,,"$1,214.50",4 kg,
 """
 CLEAN = """\
-Id,Country,Ordered,Shipped,Price,Weight,Phone
+Id,Country,Ordered,Shipped,Price ($),Weight (kg),Phone
 0012,NA,2024-01-31,01/02/2024,1234.50,1.5,'+1 (555) 123-4567
 0013,DE,2024-02-02,03/04/2024,-20.00,0.5,555-1234
 0014,CÔ,2024-02-03,,call us,2,
 """
-
-
-@pytest.fixture
-def values(command):
-    """Write a table, and run the command on it."""
-
-    def run(table, options=""):
-        Path("in.csv").write_text(table, "utf-8")
-        return command(f"text values in.csv {options}")
-
-    return run
 
 
 def test_the_table_is_printed_and_the_report_goes_to_standard_error(values):
@@ -65,13 +54,14 @@ def test_the_edits_make_the_output_from_the_input(values, monkeypatch):
     values(ORDERS, "-o out.csv --edits edits.jsonl")
     rows = list(csv.reader(io.StringIO(ORDERS)))
     edits = list(map(json.loads, Path("edits.jsonl").read_text("utf-8").splitlines()))
+    names = rows[0].copy()
     for edit in edits:
         row, at = rows[edit["row"] - 1], edit["column_number"] - 1
-        assert (row[at], rows[0][at]) == (edit["original"], edit["column"])
+        assert (row[at], names[at]) == (edit["original"], edit["column"])
         row[at] = edit["replacement"]
-    assert list(filter(any, rows)) == list(csv.reader(io.StringIO(CLEAN)))
+    assert list(filter(any, rows)) == list(csv.reader(io.StringIO(CLEAN.replace("'", ""))))
     assert Path("out.csv").read_text("utf-8") == CLEAN
-    rules = {"date", "currency", "unit", "blank", "totals", "apostrophe"}
+    rules = {"date", "currency", "unit", "blank", "totals", "header"}
     assert {edit["rule"] for edit in edits} == rules
 
 
@@ -110,7 +100,7 @@ def test_one_column_with_decimal_commas_is_not_two_columns(values):
     [
         ("Total,UK,300", "", 3),  # the company
         ("Total,,300", "", 2),
-        ("Total,,999", "", 2),
+        ("Total,,999", "", 3),  # it says what no other row does
         ("Total sales,,300", "", 2),
         ("Total Recall,,999", "", 3),
         ("Total,,300\nAverage,,150", "", 2),
@@ -147,6 +137,12 @@ def test_ranges_split_once(values):
     assert values(once, "--ranges split")[1] == once
 
 
+def test_a_band_has_one_end(values):
+    once = values("pay,n\n$5-9,1\n$10+,2\nUnder $5,3\n", "--ranges split")[1]
+    assert once == "pay ($),n,pay_low ($),pay_high ($)\n5-9,1,5,9\n10+,2,10,\n<5,3,,5\n"
+    assert values(once, "--ranges split")[1] == once
+
+
 def test_typed_formats_get_numbers_and_dates(values):
     for suffix in ("xlsx", "parquet", "jsonl"):
         assert values(ORDERS, f"-o out.{suffix}")[0] == 0
@@ -154,11 +150,11 @@ def test_typed_formats_get_numbers_and_dates(values):
     assert [row[at].value for at in (0, 2, 4)] == ["0012", datetime.datetime(2024, 1, 31), 1234.5]
     assert row[4].number_format == "0.00"
     stored = parquet.read_table("out.parquet").to_pydict()
-    assert stored["Weight"] == [1.5, 0.5, 2]
+    assert stored["Weight (kg)"] == [1.5, 0.5, 2]
     assert stored["Ordered"][0] == datetime.date(2024, 1, 31)
-    assert stored["Price"][2] == "call us"
+    assert stored["Price ($)"][2] == "call us"
     record = json.loads(Path("out.jsonl").read_text("utf-8").splitlines()[2])
-    assert [record[key] for key in ("Ordered", "Shipped", "Weight")] == ["2024-02-03", None, 2]
+    assert [record[key] for key in ("Ordered", "Shipped", "Weight (kg)")] == ["2024-02-03", None, 2]
 
 
 def test_a_sheets_numbers_are_not_ambiguous_and_keep_their_currencies(command):
@@ -221,7 +217,22 @@ def test_a_version_1_rules_file_is_read(values):
     table = values("day;Width\n01/02/2024;10\n-999;2 ft\n", "--rules rules.toml --places Width=2")[
         1
     ]
-    assert table == "day,Width\n2024-02-01,25.40\n,60.96\n"
+    assert table == "day,Width (cm)\n2024-02-01,25.40\n,60.96\n"
+    assert values(table, "--rules rules.toml --places Width=2")[1] == table
+
+
+def test_a_version_2_rules_file_is_read(values):
+    Path("rules.toml").write_text((FORMATS / "values-v2.toml").read_text("utf-8"))
+    table = "Day,Member,State,Fee\n3/15/65,Y,NY,5\n3/16/05,N,ny,6 €\n,,NY,\n"
+    assert values(table, "--rules rules.toml")[1].splitlines()[:3] == [
+        "Day,Member,State,Fee (€)",
+        "1965-03-15,true,NY,5",
+        "2005-03-16,false,NY,6",
+    ]
+
+
+def test_the_apostrophe_can_be_turned_off(values):
+    assert values(ORDERS, "--no-formula-guard")[1] == CLEAN.replace("'", "")
 
 
 @pytest.mark.parametrize(
@@ -274,7 +285,7 @@ def test_python_does_not_replace_an_input_either(tmp_path):
 def test_python_takes_a_layout_as_the_command_does(tmp_path):
     (tmp_path / "in.csv").write_bytes("miasto;masa\nŁódź;1,5 kg\n".encode("cp1250"))
     normalize_table(tmp_path / "in.csv", tmp_path / "out.csv", layout=Layout(encoding="cp1250"))
-    assert (tmp_path / "out.csv").read_text("utf-8") == "miasto,masa\nŁódź,1.5\n"
+    assert (tmp_path / "out.csv").read_text("utf-8") == "miasto,masa (kg)\nŁódź,1.5\n"
 
 
 @pytest.mark.parametrize("end", ["Total,30,USD\n", "Total,30,\nSource: the ledger,,\n"])

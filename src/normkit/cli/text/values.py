@@ -1,11 +1,20 @@
 """``normkit text values``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from normkit.cli.options import Encoding, HeaderRow, Quiet, Quotes, Separator, Sheet, option
+from normkit.cli.options import (
+    Encoding,
+    FormulaGuard,
+    HeaderRow,
+    Quiet,
+    Quotes,
+    Separator,
+    Sheet,
+    option,
+)
 from normkit.cli.text.options import Edits, Overwrite
 
 _VALUES = "Values: for every column, or for one as COLUMN=VALUE. Each may be repeated"
@@ -36,14 +45,24 @@ def values(
     edits: Edits = None,
     rules: Annotated[Path | None, option("Settings by column, in TOML.", None, "FILE")] = None,
     totals: Annotated[str, option("A last row of totals.", None, "auto|drop|keep")] = "auto",
+    transpose: Annotated[
+        str, option("Make the first column the header.", None, "never|auto|always")
+    ] = "never",
+    split: Annotated[
+        Repeated, option("Add a column for each part of cells like 'a (b)'.", None, "COLUMN")
+    ] = None,
+    keep_names: Annotated[
+        bool, option("Do not move units into column names.", None, None, "--keep-names")
+    ] = False,
     strict: Annotated[
         bool, option("Fail if a column is ambiguous.", None, None, "--strict")
     ] = False,
+    formula_guard: FormulaGuard = True,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     date_order: Annotated[Repeated, option("Of 01/02/03.", _VALUES, "dmy|mdy|ymd")] = None,
     first_year: Annotated[
-        Repeated, option("The earliest that a year of two digits means (1969).", _VALUES, "YEAR")
+        Repeated, option("The earliest that a year of two digits means.", _VALUES, "YEAR")
     ] = None,
     decimal: Annotated[Repeated, option("The decimal mark.", _VALUES, ".|,")] = None,
     unit: Annotated[
@@ -53,12 +72,15 @@ def values(
     places: Annotated[Repeated, option("Round to these decimal places.", _VALUES, "N")] = None,
     ranges: Annotated[Repeated, option("join, split, low, high or middle.", _VALUES, "HOW")] = None,
     kind: Annotated[
-        Repeated, option("date, number, count, code, text or keep.", _VALUES, "KIND", "--kind")
+        Repeated,
+        option(
+            "date, number, count, boolean, category, code, text or keep.", _VALUES, "KIND", "--kind"
+        ),
     ] = None,
     blank: Annotated[Repeated, option("Also means no value.", _VALUES, "TEXT")] = None,
     keep: Annotated[Repeated, option("Is never changed.", _VALUES, "TEXT")] = None,
     keep_units: Annotated[
-        bool, option("Write each unit or currency.", _VALUES, None, "--keep-units")
+        bool, option("Write the unit or currency in each cell.", _VALUES, None, "--keep-units")
     ] = False,
     vocabulary: Annotated[
         Repeated, option("Columns id and name, one row an alias.", _NAMES, "COLUMN=FILE")
@@ -80,7 +102,7 @@ def values(
 ) -> None:
     """Give a table's columns ISO dates, plain decimals, one unit each, and empty blanks.
 
-    An ambiguous column is reported and left unchanged.
+    A unit moves into its column's name. An ambiguous column is reported and left unchanged.
     """
     from normkit.cli.text.values_job import Job
     from normkit.tables import Layout
@@ -102,4 +124,8 @@ def values(
     }
     job = Job(rules, given, encoding, keep_units=keep_units)
     layout = Layout(separator, quotes, sheet=sheet, header_row=header_row)
-    job.run(table, output, edits, layout, encoder, overwrite, quiet, totals=totals, strict=strict)
+    shape: dict[str, Any] = {"totals": totals, "transpose": transpose, "split": split or ()}
+    job.run(
+        table, output, edits, layout, encoder, overwrite, quiet,
+        keep_names=keep_names, strict=strict, formula_guard=formula_guard, **shape,
+    )  # fmt: skip

@@ -15,6 +15,8 @@ from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.table import TableFile
 from normkit.tables.writing import check_output
 from normkit.text.values import Settings, normalize_table
+from normkit.text.values.headers import without_unit
+from normkit.text.values.reshaping import Transpose, column_index, reshaped
 from normkit.text.values.rules import FILE_KEYS, Rules
 from normkit.text.values.summary import sections
 
@@ -62,16 +64,20 @@ class Job:
         encoder: str | None,
         overwrite: bool,
         quiet: bool,
+        transpose: Transpose,
+        split: Sequence[str],
         **options: Any,
     ) -> None:
         streams = Streams(source, output, edits, self._encoding, overwrite, inputs=self._inputs)
         if streams.output:
             check_output(streams.output, overwrite=overwrite)
         names = [name for name in self._names if not name.isdecimal()]
+        expected = [names] if transpose == "never" else []  # or they may be in the first column
         writing = contextlib.nullcontext(streams.output) if streams.output else streams.printing()
-        with streams.table(layout, [names]) as table, writing as destination:
+        with streams.table(layout, expected) as read, writing as destination:
+            table = reshaped(read, transpose, split, terminal.say)
             columns: dict[str | int, Settings] = {
-                index + 1: _settings(chosen, encoder, self._others, quiet)
+                self._key(table, index): _settings(chosen, encoder, self._others, quiet)
                 for index, chosen in self._by_column(table).items()
             }
             summary = normalize_table(
@@ -87,10 +93,15 @@ class Job:
             )
         terminal.show_sections(sections(summary), stderr=True)
 
+    def _key(self, table: TableFile, index: int) -> str | int:
+        """Return a column's number, or the name that it was given by before it gained a unit."""
+        stem = without_unit(table.columns[index].name)
+        return stem if stem in self._names and table.find(stem) is None else index + 1
+
     def _by_column(self, table: TableFile) -> dict[int, dict[str, Any]]:
         columns = self._rules.for_table(table) if self._rules else {}
         for column, key, value in self._given:
-            _set(columns.setdefault(table.index(column), {}), key, value)
+            _set(columns.setdefault(column_index(table, column), {}), key, value)
         return columns
 
 

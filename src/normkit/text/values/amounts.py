@@ -1,4 +1,4 @@
-"""A cell as an amount or a range of two: sign, number, scale, and unit or currency."""
+"""A cell as an amount, a range or an open band: sign, number, scale, and unit or currency."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from normkit.text.values.cells import REMEMBERED
 from normkit.text.values.decimals import NUMERAL, Number, read_number
-from normkit.text.values.units import Unit, conversion, find_currency, find_unit
+from normkit.text.values.units import MONEY, RATIO, Unit, conversion, find_currency, find_unit
 
 _SCALES = {
     **dict.fromkeys(("k", "K", "thousand"), 3),
@@ -18,6 +18,17 @@ _SCALES = {
 _SCALE = re.compile("|".join(sorted(map(re.escape, _SCALES), key=len, reverse=True)))
 _BETWEEN = re.compile(r" to |[-~]")
 _POWER = re.compile(r"(?:(?<=m)|(?<=ft))\^?([23])$")
+_BOUNDS_BEFORE = {
+    **dict.fromkeys(("<=", "≤", "up to ", "at most "), "<="),
+    **dict.fromkeys((">=", "≥", "at least "), ">="),
+    **dict.fromkeys(("<", "less than ", "fewer than ", "under ", "below "), "<"),
+    **dict.fromkeys((">", "more than ", "greater than ", "over ", "above "), ">"),
+}
+_BOUND = re.compile(
+    rf"^(?P<before>{'|'.join(_BOUNDS_BEFORE)})|(?<=[^\s+-]) ?(?P<plus>\+)(?= [^\W\d]|$)"
+    r"| (?:or|and|&) (?:(?P<more>more|over|up|above|older|higher)|less|fewer|under|below|younger)$",
+    re.IGNORECASE,
+)
 _NO_CENTS = re.compile(r"(?<=\d)[.,]--?(?= ?[^\d ]|$)")  # 12,- €
 _COUNT_WORDS = "one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 _COUNTS = {word: count for count, word in enumerate(_COUNT_WORDS, 1)}
@@ -29,15 +40,20 @@ class Amount(NamedTuple):
 
     Attributes:
         scale: The power of ten that a suffix such as ``k`` stood for. It is part of the number.
-        doubtful: It might as well be a name or a date, as ``4K`` and ``3/4`` might.
-        telling: It shows that its column's doubtful cells are numbers, as ``1.2M`` does.
+        spelling: The unit as it was written.
+        bound: For a band, ``"<"``, ``"<="``, ``">"``, ``">="``, or the ``"+"`` of ``65+``.
+        doubt: What about it may not be a number's: the ``"suffix"`` of ``401k``, the
+            ``"exponent"`` of ``4172e6``, a ``"fraction"``, ``"brackets"`` or a ``"plus"``.
+        shows: The doubt that it removes from its column, as ``1.2M`` does for ``350K``.
     """
 
     number: Number
     unit: Unit | None = None
     scale: int = 0
-    doubtful: bool = False
-    telling: bool = False
+    spelling: str = ""
+    bound: str = ""
+    doubt: str = ""
+    shows: str = ""
 
     def to(self, unit: Unit | None) -> Number:
         """Return the number in another unit of the same dimension."""
@@ -57,6 +73,15 @@ def read_amounts(text: str, mark: str) -> Amounts:
     >>> [(str(end.number.value), end.unit.symbol) for end in read_amounts("1,5 to 2 kg", ",")]
     [('3/2', 'kg'), ('2', 'kg')]
     """
+    if not (found := _BOUND.search(text)):
+        return _read_closed(text, mark)
+    amounts = _read_closed((text[: found.start()] + text[found.end() :]).strip(), mark)
+    after = found["plus"] or (">=" if found["more"] else "<=")
+    bound = _BOUNDS_BEFORE.get(found["before"].lower()) if found["before"] else after
+    return (amounts[0]._replace(bound=bound),) if bound and len(amounts) == 1 else ()
+
+
+def _read_closed(text: str, mark: str) -> Amounts:
     text = _POWER.sub(lambda power: "²³"[power[1] == "3"], _NO_CENTS.sub("", text))
     pieces = NUMERAL.split(text)  # the numerals are at the odd places
     if not 3 <= len(pieces) <= 9:
@@ -98,31 +123,47 @@ def _read_end(pieces: list[str], mark: str) -> Amount | None:
 def _read_single(before: str, numeral: str, after: str, mark: str) -> Amount | None:
     if not ((around := _read_around(before, after)) and (number := read_number(numeral, mark))):
         return None
-    sign, suffix, unit = around
-    scale = _SCALES.get(suffix, 0)
-    if scale or sign < 0:
-        number = Number(number.value * (sign * 10**scale), max(number.places - scale, 0))
-    vague = suffix in ("K", "M", "B") or "/" in numeral
-    telling = vague and bool(unit or mark in numeral or re.search("[ -].*/", numeral))
-    telling &= bool(unit) or after != " K"  # 273.15 K
-    return Amount(number, unit, scale, doubtful=vague and not telling, telling=telling)
+    sign, suffix, unit, spelling = around
+    scale, negative = _SCALES.get(suffix, 0), sign not in ("", "+")
+    if scale or negative:
+        value = number.value * 10**scale
+        number = Number(-value if negative else value, max(number.places - scale, 0))
+    dimension = unit.dimension if unit else None
+    doubt = shows = ""
+    if sign in ("(", "trailing -") and dimension != MONEY:
+        doubt = "brackets"
+    elif sign == "+" and dimension not in (MONEY, RATIO):
+        doubt = "plus"
+    elif unit:
+        pass
+    elif len(suffix) == 1:  # 273.15 K is a temperature, and 0.5M a concentration
+        doubt = "suffix"
+        shows = doubt * (mark in numeral and numeral[0] != "0" and after == suffix)
+    elif suffix:
+        shows = "suffix"
+    elif "/" in numeral:
+        doubt, shows = ("", "fraction") if re.search("[ -]", numeral) else ("fraction", "")
+    elif "e" in numeral.lower():
+        doubt, shows = ("exponent", "") if numeral.isalnum() else ("", "exponent")
+    return Amount(number, unit, scale, spelling, "", doubt, shows)
 
 
 @functools.lru_cache(1024)
-def _read_around(before: str, after: str) -> tuple[int, str, Unit | None] | None:
-    """Return the sign, the scale's suffix and the unit that stand around a numeral."""
+def _read_around(before: str, after: str) -> tuple[str, str, Unit | None, str] | None:
+    """Return what stands around a numeral: a sign, a scale's suffix, a unit and its spelling."""
     attached = after[:1].isalpha()
-    signs = [sign for sign in before if sign in "+-("] + ["-"] * after.rstrip().endswith("-")
+    signs = [sign for sign in before if sign in "+-("]
+    signs += ["trailing -"] * after.rstrip().endswith("-")
     if len(signs) > 1 or after.count(")") != signs.count("("):
         return None
-    before = re.sub(r"[+(-]", "", before).strip()
+    spelling = re.sub(r"[+(-]", "", before).strip()
     after = after.replace(")", "").strip().removesuffix("-").removeprefix("-").strip()
-    unit = find_currency(before) if before else None
-    if before and not unit:
+    unit = find_currency(spelling) if spelling else None
+    if spelling and not unit:
         return None
     suffix = ""
     if after and not unit and (unit := _find(after, attached=attached)):
-        after = ""
+        spelling, after = after, ""
     if after:
         if not (found := _SCALE.match(after)):
             return None
@@ -131,7 +172,8 @@ def _read_around(before: str, after: str) -> tuple[int, str, Unit | None] | None
             return None
         if suffix == "b" and not unit:
             return None
-    return -1 if signs and signs != ["+"] else 1, suffix, unit
+        spelling = spelling or rest.strip()
+    return "".join(signs), suffix, unit, spelling
 
 
 def _find(text: str, *, attached: bool = False) -> Unit | None:
@@ -147,6 +189,8 @@ def _joined(low: Amount, high: Amount) -> Amounts:
         low = low._replace(number=Number(scaled), scale=high.scale)
     first, second = low.unit or high.unit, high.unit or low.unit
     low, high = low._replace(unit=first), high._replace(unit=second)
+    if first and first.dimension == MONEY:
+        low, high = low._replace(doubt=""), high._replace(doubt="")
     convertible = first and second and first.definition and first.dimension == second.dimension
     if first != second and not convertible:
         return ()

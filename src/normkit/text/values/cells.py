@@ -19,7 +19,7 @@ _ALWAYS_BLANK = re.compile(
 # Blank among numbers and dates. Among words NA may be Namibia, and None an answer.
 _MAYBE_BLANK = re.compile(
     r"na|n\.a|none|nil|null|nan|missing|unknown|not available|not applicable|no data|tb[acd]"
-    r"|n/d|n\.d\.|k\.a\.|\?{1,3}|\.\.?",
+    r"|n/d|n\.d\.|k\.a\.|\?{1,3}|\.\.?|\*{2,}",
     re.IGNORECASE,
 )
 _CODE = re.compile(
@@ -54,7 +54,18 @@ class Stored:
         return self.text
 
 
-Cell: TypeAlias = str | Stored
+@dataclass(frozen=True, slots=True)
+class Dated:
+    """A text, and the year that another cell of its row holds."""
+
+    text: str
+    year: int
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cell: TypeAlias = str | Stored | Dated
 
 
 def as_cell(cell: Any) -> Cell:

@@ -1,20 +1,19 @@
-"""A step for the cells of one column, and those for dates and for text."""
+"""A step for the cells of one column, and the one for text."""
 
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from normkit.text.edits import Edit
 from normkit.text.steps import Step
 from normkit.text.values.cells import Cell, is_blank, may_be_blank, tidied
-from normkit.text.values.headers import names_births
-from normkit.text.values.profile import Evidence, Profile
-from normkit.text.values.settings import FIRST_YEAR, THRESHOLD
+from normkit.text.values.profile import Profile
+from normkit.text.values.settings import THRESHOLD
 
-_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _MARKS = re.compile(r"[\W_]+")
 _CANDIDATES = 5
+_REGULAR_USE = 3  # cells
 _REMEMBERED_BYTES = 16 << 20  # of linked texts
 
 
@@ -22,7 +21,7 @@ class Outcome(NamedTuple):
     """A cell's new text and the rule that made it. Without a rule, it could not be read.
 
     Attributes:
-        ends: The plain decimal that it is, or the two of its range.
+        ends: The plain decimal that it is, or the two of its range. A band's open end is empty.
     """
 
     text: str
@@ -30,44 +29,29 @@ class Outcome(NamedTuple):
     ends: tuple[str, ...] = ()
 
 
-class Undecided(Exception):
-    """A column that can be read in several ways. The message says which setting settles it."""
-
-
-def settle(
-    evidence: Evidence, own: str | None, default: str | None, names: Mapping[str, str], fix: str
-) -> str | None:
-    """Choose between two readings: by the column's own setting, its cells, or else the default.
-
-    None means that no cell depends on the choice.
-    """
-    if own or len(evidence.only) == 1:
-        return own or next(iter(evidence.only))
-    if default or not (evidence.only or evidence.open):
-        return default
-    if evidence.only:
-        cells = [f"{text!r} has {names[reading]}" for reading, text in evidence.only.items()]
-        raise Undecided(f"it contradicts itself: {', but '.join(cells)}. Pass {fix}.")
-    readings = " or ".join(list(names.values())[:2])
-    raise Undecided(f"it is ambiguous: {evidence.open!r} may have {readings}. Pass {fix}.")
-
-
 class ColumnStep(Step):
     """Normalizes cells as one column was found to need. Make one with :func:`fit_column`.
 
     Attributes:
-        kind: ``"date"``, ``"number"``, ``"code"``, ``"text"`` or ``"keep"``.
+        kind: ``"date"``, ``"number"``, ``"boolean"``, ``"category"``, ``"code"``, ``"text"`` or
+            ``"keep"``.
+        name: The column's name, with the unit that the step takes out of its cells.
         reading: What was decided, in a few words each: the order, the mark, the unit.
         notes: Sentences about what was assumed.
         problem: Why the values are left unchanged, if they are, and the option that settles it.
     """
 
     def __init__(self, profile: Profile, kind: str, *, among_values: bool = True) -> None:
-        self.kind = kind
+        self.kind, self.name = kind, profile.name
         self.reading: list[str] = []
         self.notes: list[str] = []
         self.problem: str | None = None
         self._profile, self._settings, self._among_values = profile, profile.settings, among_values
+        # Two ways to say "no value", both in regular use, are apt to mean two things: N/A for no
+        # runoff, and an empty cell for one that is still to come. One, or many, is a habit.
+        ways = sorted(text for text in profile.missing if self._is_blank(text))
+        regular = len(ways) == 2 and all(profile.missing[text] >= _REGULAR_USE for text in ways)
+        self._distinct_blanks = set(filter(None, ways)) if regular else set()
 
     def edits(self, text: str) -> Iterable[Edit]:
         outcome = self._outcomes([text])[text]
@@ -88,51 +72,24 @@ class ColumnStep(Step):
             return Outcome("", "blank")
         if text is None:
             return None
-        if may_be_blank(text) and self._among_values:
+        if self._is_blank(text) and text not in self._distinct_blanks:
             return Outcome("", "blank")
-        if text.startswith("-") and "plus" in self._profile.first and not self._among_values:
-            return None  # a test's result, or a grade
-        if is_blank(text):
-            return Outcome("", "blank")
-        return Outcome(str(cell), None) if may_be_blank(text) else None
+        doubtful = text in self._distinct_blanks or may_be_blank(text)
+        return Outcome(str(cell), None) if doubtful else None
 
-
-class DateStep(ColumnStep):
-    def __init__(self, profile: Profile, own_order: str | None) -> None:
-        super().__init__(profile, "date")
-        stated = self._settings.date_order
-        names = {order: f"the {words}" for order, words in _ORDERS.items()}
-        own = "ymd" if stated == "ymd" and not profile.order.only else own_order
-        self._order = settle(profile.order, own, stated, names, "--date-order dmy or mdy")
-        if self._order and (profile.order.only or profile.order.open or self._order == "ymd"):
-            self.reading.append(_ORDERS[self._order])
-        if stated and stated != self._order:
-            proof = profile.order.only[str(self._order)]
-            self.notes.append(f"{proof!r} shows that the order is not {stated}.")
-        future = profile.first.get("future")
-        if future and names_births(profile.name) and not self._settings.first_year:
-            raise Undecided(
-                f"{future!r} would be a birth in the future. Pass --first-year COLUMN=YEAR with "
-                "the earliest year that the column may hold."
-            )
-        if short := profile.first.get("short year"):
-            first = self._settings.first_year or FIRST_YEAR
-            self.notes.append(
-                f"years of two digits, as in {short!r}, were read as {first} to {first + 99}, and "
-                f"as coming {'first' if self._order == 'ymd' else 'last'}."
-            )
-
-    def _read(self, cell: Cell) -> Outcome:
-        text = tidied(cell) or ""
-        orders = [self._order] if self._order else ["dmy", "mdy"]
-        date, *others = {self._profile.date(text, order) for order in orders}
-        return Outcome(date.text, "date") if date and not others else Outcome(str(cell), None)
+    def _is_blank(self, text: str) -> bool:
+        first = self._profile.first
+        if is_blank(text):  # beside + and ++, a dash is a test's result or a grade
+            return self._among_values or not (text.startswith("-") and "plus alone" in first)
+        # None may be a zero, unless the column has another way to write one.
+        zero = text.lower() in ("none", "nil") and self.kind != "date" and "zero" not in first
+        return self._among_values and may_be_blank(text) and not zero
 
 
 class TextStep(ColumnStep):
     """Text and codes. Only blanks change, unless the settings ask for more."""
 
-    def __init__(self, profile: Profile, kind: str, *, among_values: bool) -> None:
+    def __init__(self, profile: Profile, kind: str, among_values: bool) -> None:
         super().__init__(profile, kind, among_values=among_values)
         self._linked: dict[str, str | None] = {}
         self._linked_size = 0

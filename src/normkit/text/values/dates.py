@@ -32,21 +32,14 @@ _YEAR_FIRST = re.compile(
 )
 _YEAR_LAST = re.compile(r"(\d\d?)([-/]|\. ?)(\d\d?)\2(\d{4}|\d\d)")
 _MONTH_ALONE = re.compile(r"(?P<year>\d{4})-(?P<month>\d\d)|(?P<month2>\d\d)/(?P<year2>\d{4})")
+_SHORT_MONTH = re.compile(r"([^\W\d]{3,})\.?(?:[-/ ]| ?')(\d\d)")  # Sep-63
+_NUMERIC_ORDER = re.compile(r"(?<![\d/.-])\d\d?[-/.] ?\d\d?[-/.] ?\d|/\d\d?[-/.]\d\d?[-/.]\d")
 _COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)")
 _SPAN = re.compile(r" (?:-|to) |(?<=\d{4}-\d\d-\d\d)/")
 # A year, or two short numbers with a word or a third after the first.
 _SHAPE = re.compile(r"(?=\w)\D*+(?:\d{4}(?!\d)|\d\d?(?!\d)(?![.,]\d{1,3}(?: \D*+)?$)\D++\d)")
 _TOKEN = re.compile(r"(\d+)(?:st|nd|rd|th|er|º)?|([^\W\d]+)|[ ,./'-]|(.)")
-_FILLERS = (
-    "of",
-    "the",
-    "de",
-    "del",
-    "den",
-    "feira",
-    "\u0433",
-    "r",
-)  # the last two stand for "year"
+_FILLERS = ("of", "the", "de", "del", "den", "feira", "\u0433", "r")  # the last two mean "year"
 
 
 class Date(NamedTuple):
@@ -54,6 +47,10 @@ class Date(NamedTuple):
 
     text: str
     short_year: bool = False
+
+    @property
+    def year(self) -> int:
+        return int(self.text[:4])
 
 
 @functools.lru_cache(REMEMBERED)
@@ -88,7 +85,13 @@ def read_date(text: str, order: str, first_year: int, *, compact: bool = False) 
 
 def may_be_date(text: str, *, compact: bool) -> bool:
     """Rule out, quickly, most cells that are no dates."""
-    return bool(_SHAPE.match(text) or (compact and _COMPACT.match(text)))
+    shaped = _SHAPE.match(text) or _SHORT_MONTH.fullmatch(text)
+    return bool(shaped or (compact and _COMPACT.match(text)))
+
+
+def has_numeric_order(text: str) -> bool:
+    """Whether text has three numbers like ``01/02/03``, which do not say which is which."""
+    return bool(_NUMERIC_ORDER.search(text))
 
 
 def _fields(text: str, order: str, compact: bool) -> tuple[str, int, int | None, int | None] | None:
@@ -106,7 +109,11 @@ def _fields(text: str, order: str, compact: bool) -> tuple[str, int, int | None,
         return last, int(month), int(day), None
     if match := _MONTH_ALONE.fullmatch(text):
         year, month = match["year"] or match["year2"], match["month"] or match["month2"]
-        return (year, int(month), None, None) if 1800 <= int(year) < 2200 else None
+        season = match["year"] and int(month) == (int(year) + 1) % 100  # 2004-05
+        return (year, int(month), None, None) if 1800 <= int(year) < 2200 and not season else None
+    if match := _SHORT_MONTH.fullmatch(text):
+        number = _MONTHS.get(match[1].lower()) or _names("months").get(match[1].lower())
+        return (match[2], number, None, None) if number else None
     tokens = _TOKEN.findall(text.lower())
     numbers = [number for number, _, _ in tokens if number]
     words = [word for _, word, _ in tokens if word and word not in _FILLERS]

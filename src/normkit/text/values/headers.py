@@ -1,17 +1,33 @@
-"""What a column's name says of its cells."""
+"""What a column's name says of its cells, and how it comes to state their unit."""
 
 import re
 
 from normkit.text.values.units import Unit, find_currency, find_unit
 
-_CODES = re.compile(
-    r"(?:^| )(?:ids?|identifier|codes?|zip|zipcode|postcode|plz|phone|telephone|tel|mobile|fax"
-    r"|version|sku|isbn|ean|upc|gtin|iban|ssn|ip|ipv4)(?: (?:number|no|nr|address|\d+))?$"
-    r"|(?:part|serial|order|account|model|invoice|customer|item|card|stock|house|reference"
-    r"|tracking) (?:number|no|nr)$|^id "
+# Each is looked for in the name's words, in lower case and with single spaces.
+CODES = re.compile(
+    r"^(?!.* (?:of|per) )"  # Lines of code
+    r"(?:.*\b(?:ids?|identifier|codes?|zip|zipcode|postcode|plz|phone|telephone|tel|mobile|fax"
+    r"|version|sku|isbn|ean|upc|gtin|iban|ssn|ip|ipv4|hash|key|token|password|username)"
+    r"(?: (?:number|no|nr|address|\d+))?$"
+    r"|.*(?:part|serial|order|account|model|invoice|customer|item|card|stock|house|reference"
+    r"|tracking) (?:number|no|nr)$|id )"
 )
-_DATES = re.compile(r"\b(?:date|datum|dob|day|born|birthday)\b")
-_BIRTHS = re.compile(r"\b(?:dob|d o b|born|birth\w*|geburt\w*)\b")
+DATES = re.compile(r"\b(?:date|datum|dob|day|born|birthday)\b")
+YEARS = re.compile(r"\b(?:year|yr|season|cycle|jahr|année|año|anno|ano|jaar)\b")
+SIGNED = re.compile(  # where brackets are an accountant's minus, and a plus is only a sign
+    r"^(?!.*\b(?:year|rank|note)s?\b).*\b(?:amount|balance|profit|loss|income|earnings|revenue"
+    r"|cash|net|debit|credit|change|growth|return|margin|variance|diff|difference)s?\b"
+)
+LARGE = re.compile(  # where k and M are thousand and million
+    r"\b(?:amount|salary|pay|price|cost|revenue|sales|budget|income|profit|funding|population"
+    r"|count|followers|subscribers|views|likes|downloads|users|params|parameters)\b"
+)
+MEASURED = re.compile(  # where K may be kelvin, M molar and B bytes
+    r"\b(?:temp|temperature|conc|concentration|molarity|resolution|size|memory|cache)\b"
+)
+PLURAL = re.compile(r"[^isu]s$")
+
 _MONEY = r"(?:[$€£¥]|\b(?:usd|eur|gbp|chf))"
 _SCALES = {
     power: re.compile(
@@ -24,21 +40,20 @@ _SCALES = {
     )
 }
 _BRACKETED = re.compile(r"[(\[](?:in )?([^()\[\]]+)[)\]]\W*$")
+_UNIT_PLACES = (
+    _BRACKETED,
+    re.compile(r"((?<!\d)(?<!\d )%|percent(?:age)?(?!ile)|pct(?!l|ile))", re.IGNORECASE),
+    # The last word, unless it follows "per", is one letter, or is as in "birth_year".
+    re.compile(r"(?<!(?i:per))[ _,](?!(?i:day|week|month|year)$)([^ _,]{2,}|[gml])$"),
+    re.compile(r"((?:US)?[$€£¥]|(?<![A-Za-z])(?i:usd|eur|gbp|chf)(?![A-Za-z]))"),
+)
 _LONGEST = 200
 
 
-def names_codes(name: str) -> bool:
-    """Whether a name is like ``customerId`` or ``Phone no.``, and unlike ``Lines of code``."""
-    words = _words(name)
-    return " of " not in words and " per " not in words and bool(_CODES.search(words))
-
-
-def names_dates(name: str) -> bool:
-    return bool(_DATES.search(_words(name)))
-
-
-def names_births(name: str) -> bool:
-    return bool(_BIRTHS.search(_words(name)))
+def words(name: str) -> str:
+    """Return a name's words: ``customer id`` for ``customerId`` and for ``Customer_ID``."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:_LONGEST])
+    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
 
 
 def scale_in(name: str) -> int:
@@ -48,20 +63,32 @@ def scale_in(name: str) -> int:
 
 
 def unit_in(name: str) -> Unit | None:
-    """Return the unit of ``Weight (kg)``, ``weight_kg`` or ``Growth %``."""
-    name = name[-_LONGEST:].strip()
-    if bracketed := _BRACKETED.search(name):
-        last = bracketed[1].strip()
-    elif "%" in name:
-        last = "%"
-    else:
-        *before, last = re.split(r"[ _,]", name)
-        if not before or (len(last) == 1 and last not in "gml$€£¥"):
-            return None
-    last = re.sub(r"(?<=[mt])\^?[23]$", lambda power: "²³"[power[0][-1] == "3"], last)
-    return find_unit(last) or find_currency(last)
+    """Return the unit of ``Weight (kg)``, ``weight_kg``, ``Growth %`` or ``Revenue ($m)``."""
+    return found[0] if (found := _find_unit(name)) else None
 
 
-def _words(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:_LONGEST])
-    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
+def without_unit(name: str) -> str:
+    """Return ``Weight`` for ``Weight (kg)``, and a name with no unit in brackets as it is."""
+    found = _find_unit(name)
+    return name[: found[1].start()].rstrip() if found and found[1].re is _BRACKETED else name
+
+
+def with_unit(name: str, unit: Unit, spelling: str) -> str:
+    """Return a name that states a unit, in place of any other of the same dimension."""
+    found = _find_unit(name)
+    if not found or found[0].dimension != unit.dimension:
+        return f"{name.rstrip()} ({spelling})".lstrip()
+    stated, match = found
+    if stated == unit or not unit.definition:  # a currency is never converted
+        return name
+    return name[: match.start(1)] + spelling + name[match.end(1) :]
+
+
+def _find_unit(name: str) -> tuple[Unit, re.Match[str]] | None:
+    name = name.rstrip()
+    for place in _UNIT_PLACES:
+        if match := place.search(name, max(len(name) - _LONGEST, 0)):
+            text = match[1].strip()
+            if unit := find_unit(text) or find_currency(text):
+                return unit, match
+    return None

@@ -11,8 +11,10 @@ from normkit.errors import NormkitError
 from normkit.tables.decoding import Encoding
 from normkit.tables.table import TableFile
 from normkit.text.rules_file import Place, RulesFile
+from normkit.text.values.reshaping import column_index
 from normkit.text.values.settings import Settings
 
+FORMAT_VERSION = 2  # a file of version 1 is one of version 2 as well
 FILE_KEYS = ("vocabulary", "examples", "lexicon")  # what a linker or a step is made from
 
 _MOST_UNKNOWN = 20
@@ -28,7 +30,7 @@ class Rules:
     """
 
     def __init__(self, path: Path, encoding: Encoding) -> None:
-        self._file, self._folder = RulesFile.read(path, encoding), path.parent
+        self._file, self._folder = RulesFile.read(path, encoding, FORMAT_VERSION), path.parent
         content = dict(self._file.content)
         content.pop("format_version", None)
         tables = content.pop("columns", {})
@@ -50,7 +52,7 @@ class Rules:
         unknown = 0  # each takes a search for the nearest name
         for name, options in self.columns.items():
             try:
-                index = exact[name] if name in exact else table.index(name)
+                index = exact[name] if name in exact else column_index(table, name)
                 if found.setdefault(index, options) is not options:
                     self._file.complain(("columns", name), "This column is given twice.")
             except NormkitError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from normkit.errors import OptionError, unknown
 from normkit.text.steps import Step
@@ -10,12 +10,13 @@ from normkit.text.values.dates import ORDERS
 from normkit.text.values.decimals import MARKS
 from normkit.text.values.units import named_unit
 
+Kind: TypeAlias = Literal["date", "number", "count", "boolean", "category", "code", "text", "keep"]
+
 MOST_PLACES = 30
-FIRST_YEAR = 1969  # as in POSIX and Python
 THRESHOLD = 0.5
 
 _CHOICES = {
-    "kind": ("date", "number", "count", "code", "text", "keep"),
+    "kind": get_args(Kind),
     "date_order": ORDERS,
     "decimal": MARKS,
     "ranges": ("join", "split", "low", "high", "middle"),
@@ -43,13 +44,14 @@ class Settings:
 
     Args:
         kind: ``"date"``; ``"number"``; ``"count"``, the one number among words, as in ``100/Box``;
+            ``"boolean"``; ``"category"``, whose spellings may differ in case and padding;
             ``"code"`` or ``"text"``, in which only blanks change; or ``"keep"``, to change nothing.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates such as ``01/02/03``.
-        first_year: Years of two digits fall in the century from this one: 1969 by default.
+        first_year: Years of two digits fall in the hundred years from this one.
         decimal: The decimal mark, ``"."`` or ``","``.
         unit: The unit to convert to. ``"%"`` keeps percents from becoming fractions.
-        bare_unit: The unit of numbers that name none.
-        keep_units: Write the unit or currency after each number.
+        bare_unit: The unit or currency of numbers that name none.
+        keep_units: Write the unit or currency after each number, and not in the column's name.
         places: Round to this many decimal places, half to even.
         ranges: ``"join"`` writes ``10-20``, and ``"split"`` also adds a column for each end.
             ``"low"``, ``"high"`` and ``"middle"`` give one number.
@@ -62,7 +64,7 @@ class Settings:
         threshold: A text whose match scores below it is left alone: 0.5 by default.
     """
 
-    kind: Literal["date", "number", "count", "code", "text", "keep"] | None = None
+    kind: Kind | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     first_year: int | None = None
     decimal: Literal[".", ","] | None = None
@@ -91,6 +93,10 @@ class Settings:
                 )
         if (self.linker or self.step) and self.kind not in (None, "text", "code"):
             raise OptionError(f"Names are text, so the kind cannot be {self.kind!r}. Leave it out.")
+
+    def _describe_numbers(self) -> bool:
+        given = self.unit or self.bare_unit or self.decimal or self.ranges
+        return bool(given) or self.places is not None
 
 
 def with_defaults(settings: Settings, defaults: Settings) -> Settings:

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from normkit.tables.cells import Column, Formatted, cell_value
@@ -13,6 +14,10 @@ from normkit.text.values.columns import Outcome
 TYPED_SUFFIXES = (".xlsx", ".parquet", ".jsonl", ".ndjson")
 
 _FLOAT_DIGITS = 15  # a decimal of this many digits comes back from a float as it was
+_COMMON_TYPES = (
+    *((bool,), (int,), (int, float)),
+    *((datetime.date,), (datetime.date, datetime.datetime)),
+)
 
 
 def typed_value(outcome: Outcome) -> Any:
@@ -22,6 +27,8 @@ def typed_value(outcome: Outcome) -> Any:
         if len(text.lstrip("-0.").replace(".", "")) > _FLOAT_DIGITS:
             return text
         return float(text) if "." in text else int(text)
+    if outcome.rule == "boolean":
+        return text == "true"
     if outcome.rule == "date" and len(text) == 10:
         return datetime.date.fromisoformat(text)
     if outcome.rule == "date" and len(text) in (16, 19) and "/" not in text:
@@ -30,9 +37,7 @@ def typed_value(outcome: Outcome) -> Any:
 
 
 def stored(original: Any, cell: Cell, outcome: Outcome, suffix: str) -> Any:
-    """Return what a file with this suffix gets for a cell."""
-    if suffix not in TYPED_SUFFIXES:
-        return outcome.text
+    """Return what a file with one of ``TYPED_SUFFIXES`` gets for a cell."""
     value = typed_value(outcome)
     if not isinstance(original, str):
         same = outcome.text == str(cell)
@@ -59,8 +64,9 @@ class StoredTypes:
 
     def add(self, values: Sequence[Any], originals: Sequence[Any]) -> None:
         for value, original in itertools.zip_longest(values, originals):
-            if (plain := cell_value(value)) is not None:
-                self._replaced |= value is not original
+            plain = cell_value(value)
+            self._replaced |= value is not original and not (plain is None and original == "")
+            if plain is not None:
                 inexact = isinstance(plain, int) and abs(plain) >= 10**_FLOAT_DIGITS
                 self._types.add(str if inexact else type(plain))
 
@@ -68,7 +74,7 @@ class StoredTypes:
         """Return the column with a type that holds all its values: text, if no other does."""
         if not self._replaced:
             return original
-        for members in ((int,), (int, float), (datetime.date,), (datetime.date, datetime.datetime)):
-            if self._types.issubset(members):
-                return Column(original.name, members[-1])
-        return Column(original.name)
+        for members in _COMMON_TYPES:
+            if self._types and self._types.issubset(members):
+                return replace(original, type=members[-1])
+        return replace(original, type=str)

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 from normkit.text.values.cells import Cell, is_blank, may_be_blank, tidied
-from normkit.text.values.columns import ColumnStep, Outcome
+from normkit.text.values.columns import Outcome
 
 MOST_ROWS = 5  # of totals, averages and the like below one table
 
 _LABEL = re.compile(
-    r"(?P<kind>(?:grand|sub|overall)[ -]?)?"
+    r"(?:(?:grand|sub|overall)[ -]?)?"
     r"(?:totals?|totale|totaal|totalt|sum|summe|suma|gesamt|gesamtsumme|insgesamt|razem|итого|всего"
     r"|iš viso|合计|合計|总计|(?P<mean>average|avg|mean|durchschnitt|moyenne))\b\.?(?P<rest>.*)",
     re.IGNORECASE,
@@ -27,7 +27,6 @@ class Label:
     column: int
     mean: bool
     alone: bool  # the word has nothing after it, unlike in "Total Recall"
-    certain: bool  # nothing else is called so, as with "Grand total" and "Sum:"
 
 
 def starts_with_label(row: Sequence[Cell]) -> bool:
@@ -49,44 +48,38 @@ def find_label(row: Sequence[Cell]) -> Label | None:
         if label is None:
             if not (match := _LABEL.fullmatch(text.strip("*"))):
                 return None
-            rest = match["rest"].strip()
-            certain = rest == ":" or bool(match["kind"] and not rest)
-            label = Label(column, bool(match["mean"]), rest in ("", ":"), certain)
+            label = Label(column, bool(match["mean"]), match["rest"].strip() in ("", ":"))
         elif not re.search(r"\d|^=", text):  # a formula may have no saved result
             return None
         else:
             figures += 1
-            if _FORMULA.match(text):
-                label = replace(label, certain=True)
     return label if figures else None
 
 
 class Sums:
-    """Each column's sum, and how many cells it has."""
+    """Each column's sum, and how many numbers it has."""
 
     def __init__(self, width: int) -> None:
-        self.rows = 0
-        self.sums, self.counts, self.filled = [Fraction(0)] * width, [0] * width, [0] * width
+        self._sums, self._counts = [Fraction(0)] * width, [0] * width
 
     def add(self, column: int, outcomes: Iterable[tuple[Outcome, int]]) -> None:
         for outcome, count in outcomes:
-            self.filled[column] += count * bool(outcome.text)
             if len(outcome.ends) == 1:
-                self.sums[column] += count * Fraction(outcome.ends[0])
-                self.counts[column] += count
+                self._sums[column] += count * Fraction(outcome.ends[0])
+                self._counts[column] += count
 
-    def confirm(self, label: Label, row: Sequence[Outcome], steps: Sequence[ColumnStep]) -> bool:
-        """Whether a labelled row adds up, or else lacks what every other row has."""
-        for column, outcome in enumerate(row):
-            if len(outcome.ends) == 1 and self.counts[column] > (not label.alone):
-                expected = self.sums[column] / (self.counts[column] if label.mean else 1)
-                last_place = Fraction(1, 10 ** len(outcome.ends[0].partition(".")[2]))
-                slack = max(_TOLERANCE * abs(expected), last_place / 2)
-                if expected and abs(Fraction(outcome.ends[0]) - expected) <= slack:
-                    return True
-        misplaced = steps[label.column].kind in ("number", "date")
-        gaps = any(
-            not outcome.text and filled == self.rows and step.kind != "number"
-            for outcome, filled, step in zip(row, self.filled, steps, strict=True)
+    def confirm(self, label: Label, row: Sequence[Outcome]) -> bool:
+        """Whether all of a row's figures follow from the rows above, so that it says no more."""
+        return all(
+            _FORMULA.match(outcome.text) or self._follows(column, outcome, label)
+            for column, outcome in enumerate(row)
+            if column > label.column and re.search(r"\d|^=", outcome.text)
         )
-        return label.certain or (label.alone and (misplaced or gaps))
+
+    def _follows(self, column: int, outcome: Outcome, label: Label) -> bool:
+        if len(outcome.ends) != 1 or self._counts[column] <= (not label.alone):
+            return False
+        expected = self._sums[column] / (self._counts[column] if label.mean else 1)
+        last_place = Fraction(1, 10 ** len(outcome.ends[0].partition(".")[2]))
+        slack = max(_TOLERANCE * abs(expected), last_place / 2)
+        return abs(Fraction(outcome.ends[0]) - expected) <= slack

@@ -18,7 +18,7 @@ MONEY, RATIO = "money", "ratio"
 _TABLE = {
     RATIO: """
         fraction | dimensionless
-        % | percent | percent, per cent, pct
+        % | percent | percent, percentage, per cent, pct
         ‰ | permille""",
     "length": """
         m | meter | meter(s), metre(s)
@@ -41,13 +41,15 @@ _TABLE = {
         oz | ounce | ounce(s)""",
     "volume": """
         l | liter | L, ltr, liter(s), litre(s)
-        ml | milliliter | cc, cm³, milliliter(s), millilitre(s)
-        cl | centiliter
-        dl | deciliter
+        ml | milliliter | mL, cc, cm³, milliliter(s), millilitre(s)
+        cl | centiliter | cL
+        dl | deciliter | dL
         m³ | meter ** 3
         ft³ | foot ** 3 | cu ft
-        US gal | US_liquid_gallon | gal, gallon(s)
-        US fl oz | US_fluid_ounce | fl oz, floz""",
+        gal | US_liquid_gallon | gallon(s)
+        fl oz | US_fluid_ounce | floz
+        US gal | US_liquid_gallon
+        US fl oz | US_fluid_ounce""",
     "area": """
         m² | meter ** 2 | sqm, sq m
         cm² | centimeter ** 2
@@ -86,13 +88,15 @@ _TABLE = {
         KiB | kibibyte
         MiB | mebibyte
         GiB | gibibyte
-        TiB | tebibyte
+        TiB | tebibyte""",
+    # People write Gb for gigabytes and for gigabases too, so bits never become bytes.
+    "bits": """
         kbit | kilobit | Kb
         Mbit | megabit | Mb
         Gbit | gigabit | Gb""",
     "data rate": """
         kbps | kilobit / second | kbit/s
-        Mbps | megabit / second | Mbit/s, Mb/s
+        Mbps | megabit / second | Mbit/s, Mb/s, mbps
         Gbps | gigabit / second | Gbit/s, Gb/s
         MB/s | megabyte / second | MBps
         GB/s | gigabyte / second | GBps""",
@@ -135,13 +139,22 @@ _TABLE = {
         mAh | milliampere * hour
         Ah | ampere * hour""",
 }
+_POWER = re.compile(r"(?<=[mti])\^?([23])$")
 _NEVER_ATTACHED = frozenset("AJsdt")  # 12A is a seat, and 1990s a decade
-_OTHER_BY_CASE = re.compile("m(?:Hz|Pa|Wh)|Nm|[mnuµμ]M")  # not MHz, nm or mm in the wrong case
+_CASED_PREFIXES = ("milli", "mega", "nano", "pascal")  # Mg, mHz, NM and pA are other units
 
 _COMMON_CURRENCIES = {"€": "EUR", "£": "GBP", "US$": "USD", "$": "$", "¥": "¥", "￥": "¥"}
 _COMMON_CURRENCIES |= {code: code for code in ("USD", "EUR", "GBP", "JPY", "CHF")}
 _LOCAL_CURRENCIES = {
-    **{"usd": "USD", "eur": "EUR", "gbp": "GBP", "euro": "EUR", "euros": "EUR", "Euro": "EUR"},
+    **{
+        "usd": "USD",
+        "eur": "EUR",
+        "gbp": "GBP",
+        "chf": "CHF",
+        "euro": "EUR",
+        "euros": "EUR",
+        "Euro": "EUR",
+    },
     **{"dollar": "$", "dollars": "$", "C$": "CAD", "AU$": "AUD", "S$": "SGD", "zł": "PLN"},
     **{"Kč": "CZK", "₽": "RUB", "₺": "TRY", "₴": "UAH", "₦": "NGN", "฿": "THB", "円": "JPY"},
     **{"Eur": "EUR", "元": "CNY", "kr": "kr", "$US": "USD", "$CA": "CAD", "£GB": "GBP", "Rs": "Rs"},
@@ -186,10 +199,14 @@ def find_unit(text: str, *, attached: bool = False) -> Unit | None:
     """Return the unit of measure that ``text`` spells. ``attached`` means right after a digit."""
     if attached and text in _NEVER_ATTACHED:
         return None
-    text = text.replace(". ", " ").removesuffix(".")
-    if _OTHER_BY_CASE.fullmatch(text):
-        return None
-    return _SPELLINGS.get(text) or _FOLDED.get(text.lower())
+    text = _POWER.sub(lambda power: "²³"[power[1] == "3"], text.replace(". ", " ").rstrip("."))
+    if unit := _SPELLINGS.get(text):
+        return unit
+    if not (unit := _FOLDED.get(text.lower())) or text.lower() != unit.symbol.lower():
+        return unit  # a word, such as Miles or LBS
+    other_prefix = unit.definition.startswith(_CASED_PREFIXES) and text[0] != unit.symbol[0]
+    other_base = len(text) == 2 and text[0].islower() and text[1].isupper()  # mM, mS
+    return None if other_prefix or other_base else unit
 
 
 def find_currency(text: str) -> Unit | None:
@@ -202,8 +219,8 @@ def find_currency(text: str) -> Unit | None:
 
 
 def named_unit(name: str) -> Unit:
-    """Return the unit that a setting names."""
-    if unit := find_unit(name.replace("^", "").replace("2", "²").replace("3", "³")):
+    """Return the unit or currency that a setting names."""
+    if unit := find_unit(name) or find_currency(name):
         return unit
     raise unknown("unit", name[:40], [unit.symbol for unit in UNITS])
 
