@@ -73,7 +73,7 @@ class ColumnUnit:
 
     def accepts(self, amount: Amount) -> bool:
         unit, target = amount.unit, self.target
-        if amount.scale and target and target.dimension == "temperature":
+        if amount.scale and (known := target or self.header) and known.dimension == "temperature":
             return False  # 300 K is not 300,000 degrees
         if unit is None or unit in self.sources or unit == target:
             return True
