@@ -92,6 +92,8 @@ class Profile:
                 self.spellings = None
         if text and PLAIN.fullmatch(text) and not (self._compact and len(text) == 8):
             self._add_plain(text, count, stored=isinstance(cell, Stored))
+        elif text and text[0] == "0" and text.isdecimal():
+            self.codes += count
         elif text and (self._count or _DIGIT.search(text)):
             if not (self._add_date(text, count) or self._add_amounts(cell, text, count)):
                 self.codes += count * looks_like_code(text)
