@@ -1,6 +1,8 @@
 """The similarities under a linker, against their plain definitions."""
 
 import pickle
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -97,3 +99,7 @@ def test_faiss_finds_nearly_all_that_the_exact_search_does(monkeypatch):
     same = np.array([a.id == b.id for a, b in zip(approximate, exact, strict=True)])
     assert min(same[:100].mean(), same[100:].mean()) >= 0.95
     assert pickle.loads(pickle.dumps(linker)).link(texts) == approximate
+
+    monkeypatch.setattr(dense, "sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.setitem(sys.modules, "faiss", None)  # importing it would end the process there
+    assert pickle.loads(pickle.dumps(linker)).link(texts) == exact

@@ -1,6 +1,7 @@
 """Cosines between embeddings, whitened or not, searched exactly or through faiss."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -84,6 +85,11 @@ class EmbeddingView:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_ivf_index"}
 
+    @property
+    def _is_exact(self) -> bool:
+        # On macOS, faiss and torch each bring an OpenMP library, and the second to start crashes.
+        return len(self.vectors) < APPROXIMATE_FROM or sys.platform == "darwin"
+
     def embed(self, texts: Sequence[str]) -> Floats:
         if self._probe is not None:
             self._check_encoder(self._probe)
@@ -93,7 +99,7 @@ class EmbeddingView:
 
     def compare(self, queries: Floats) -> Floats:
         """Return the cosines, as ``(texts, queries)``. Of very many, all but the nearest are 0."""
-        if len(self.vectors) < APPROXIMATE_FROM:
+        if self._is_exact:
             return self.vectors @ queries.T
         scores, texts = self._ivf_index.search(queries, _NEIGHBOURS)
         cosines = np.zeros((len(self.vectors), len(queries)), np.float32)
@@ -105,7 +111,7 @@ class EmbeddingView:
         self, cosines: Floats, queries: Floats, texts: Integers, query_rows: Integers
     ) -> Floats:
         """Return the exact cosine of each of ``texts`` with the query that ``query_rows`` names."""
-        if len(self.vectors) < APPROXIMATE_FROM:
+        if self._is_exact:
             return cosines[texts, query_rows]
         groups = np.split(texts, np.searchsorted(query_rows, range(1, len(queries))))
         return np.concatenate([self.vectors[g] @ q for g, q in zip(groups, queries, strict=True)])
