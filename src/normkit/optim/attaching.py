@@ -3,7 +3,7 @@
 Any module may define any of these, and :func:`attach` calls them:
 
 - ``on_attach(training)``: once, with a :class:`normkit.nn.core.base.Training`.
-- ``after_step()``: after each optimizer step, without gradient.
+- ``after_step()``: after each optimizer step that a loss scaler did not skip, without gradient.
 - ``auxiliary_loss()``: a term for the last forward pass's loss, or None.
 """
 
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from normkit._extras import require
 from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.nn.core.base import Training
@@ -29,23 +28,25 @@ class Attachment:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, training: Training) -> None:
         self._model = model
-        self._told, self._steppers, self._terms = (
-            _methods(model, name) for name in ("on_attach", "after_step", "auxiliary_loss")
-        )
+        self._told, self._steppers = _methods(model, "on_attach"), _methods(model, "after_step")
+        self._terms = _methods(model, "auxiliary_loss")
         with torch.no_grad():
             for tell in self._told:
                 tell(training)
         self._handle = optimizer.register_step_post_hook(self._after_step)
         _live.add(self)
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        # A GradScaler always calls a fused optimizer, and tells it through this flag to do nothing.
+        if self._steppers and getattr(optimizer, "found_inf", False):
+            return
         with torch.no_grad():
             for step in self._steppers:
                 step()
 
     def auxiliary_loss(self) -> Tensor | float:
         """Return what the methods add to the last forward pass's loss: 0 for most."""
-        return sum((loss for term in self._terms if (loss := term()) is not None), 0.0)
+        return _total(self._terms)
 
     def remove(self) -> None:
         _live.discard(self)
@@ -81,7 +82,7 @@ def attach(
         optimizer: Its steps drive schedules, and any projection of the weights.
         steps: The whole run's optimizer steps, also after a resume. Warm-ups and decays that were
             left at their defaults are scaled to it.
-        accumulation: Forward passes a step.
+        accumulation: Forward passes per step.
         scaler: Running gradients are kept free of its scale.
         process_group: Whose statistics are joined. By default all processes'.
 
@@ -110,17 +111,15 @@ def attach(
     return Attachment(model, optimizer, training)
 
 
+def auxiliary_loss(model: nn.Module) -> Tensor | float:
+    """Return the sum of the terms that a model's modules add to the last forward pass's loss."""
+    return _total(_methods(model, "auxiliary_loss"))
+
+
+def _total(terms: list[Callable[..., Any]]) -> Tensor | float:
+    return sum((loss for term in terms if (loss := term()) is not None), 0.0)
+
+
 def _methods(model: nn.Module, name: str) -> list[Callable[..., Any]]:
     # Asking the class skips wrappers that forward unknown attributes to the module inside.
     return [getattr(m, name) for m in model.modules() if callable(getattr(type(m), name, None))]
-
-
-def trainer_callback() -> Any:
-    """Return the same as a callback: ``Trainer(..., callbacks=[normkit.trainer_callback()])``.
-
-    It also adds any auxiliary loss, and hands each ``attention_mask`` to ``token_mask``.
-    """
-    require("transformers", extra="hf", purpose="A Trainer's callback")
-    from normkit.optim.trainer import Callback
-
-    return Callback()
