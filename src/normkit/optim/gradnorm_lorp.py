@@ -37,8 +37,7 @@ class GradNormLoRP(SubspaceOptimizer):
     ``rank`` singular vectors of its gradient, which are renewed every ``update_proj_gap`` steps.
     Vectors, and groups with ``matrix=False``, take AdamW. All decay comes after the step.
 
-    The state holds each row's length, so a matrix must not be rescaled from outside once it has
-    taken a step. A row of zeros has no direction, and is refused.
+    A row of zeros has no direction, so a matrix that starts with one raises.
 
     From "Gradient Weight-normalized Low-rank Projection for Efficient LLM Training" (2024). The
     released optimizer forgets ``g`` at every step and leaves a term out of the gradient of ``V``.
@@ -79,7 +78,7 @@ class GradNormLoRP(SubspaceOptimizer):
     def _check_parameter(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         super()._check_parameter(parameter, gradient, group)
         is_first = self._takes(parameter, group) and not self.state.get(parameter)
-        if is_first and not as_matrix(gathered(parameter)).any(1).all():
+        if is_first and not _rows(gathered(parameter), group["layout"]).any(1).all():
             raise InputError(
                 f"GradNormLoRP splits each row into a length and a direction, but a weight of "
                 f"shape {tuple(parameter.shape)} has a row of zeros, as LoRA's B has at the start. "
@@ -91,7 +90,8 @@ class GradNormLoRP(SubspaceOptimizer):
         length = lengths(weight)
         magnitude = state.setdefault("magnitude", length.clone())
         direction_norm = state.setdefault("direction_norm", length)
-        # W / g, but of length 1 even if W has since been rounded to bfloat16.
+        # The weight has the last word on g's size, as it may have been rescaled or loaded since.
+        magnitude.copy_(length.copysign(magnitude))
         unit = weight.mul_(ratio(magnitude.sign(), length))
         d_magnitude = row_dots(gradient, unit)
         d_direction = torch.addcmul(gradient, d_magnitude, unit, value=-1)
@@ -104,3 +104,9 @@ class GradNormLoRP(SubspaceOptimizer):
         update = adam_direction(state, d_magnitude, group, prefix="magnitude_")
         late_decay_step_(magnitude, update, group, step)
         direction.mul_(ratio(magnitude, direction_norm.copy_(lengths(direction))))
+
+
+def _rows(weight: Tensor, layout: str) -> Tensor:
+    if layout == "stacked":
+        return weight.flatten(0, 1)
+    return as_matrix(weight.transpose(0, 1) if layout == "transposed" else weight)

@@ -27,7 +27,9 @@ def param_groups(
 
     Hidden matrices get ``matrix=True``, and all else ``matrix=False``. SinkGD and its kin step the
     former by their method and the latter by AdamW; other optimizers ignore the key. Groups that
-    would be empty are left out.
+    would be empty are left out. If some matrix is not stored as ``(outputs, inputs)``, its group
+    also lists each parameter's ``layouts``: ``"transposed"`` for GPT-2's Conv1D, ``"stacked"`` for
+    several experts in one tensor, and ``"plain"``.
 
     Args:
         model: Any module.
@@ -48,7 +50,7 @@ def param_groups(
         decay["weight_decay"] = check_float("weight_decay", weight_decay, at_least=0)
     ends = _ends(model, head)
     kinds: dict[nn.Parameter, tuple[bool, bool]] = {}
-    coarse = []
+    layouts, coarse = {}, []
     for prefix, module in model.named_modules():
         for name, parameter in own_parameters(module):
             if not parameter.requires_grad or parameter in kinds:
@@ -60,6 +62,7 @@ def param_groups(
                 decays or name in getattr(module, "decayed", ()),
                 is_hidden and parameter not in ends and "embed" not in name,
             )
+            layouts[parameter] = _layout(module, parameter)
             if name == "weight" and parameter.dtype == torch.bfloat16 and _has_plain_gain(module):
                 coarse.append(f"{prefix}.{name}".lstrip("."))
     if coarse:
@@ -69,12 +72,25 @@ def param_groups(
             "with zero_centered=True.",
             stacklevel=2,
         )
-    return [
+    groups: list[dict[str, Any]] = [
         {"params": members, "matrix": is_hidden} | (decay if decays else {"weight_decay": 0.0})
         for decays in (True, False)
         for is_hidden in (True, False)
         if (members := [p for p, kind in kinds.items() if kind == (decays, is_hidden)])
     ]
+    for group in groups:
+        own = [layouts[parameter] for parameter in group["params"]]
+        if group["matrix"] and set(own) != {"plain"}:
+            group["layouts"] = own
+    return groups
+
+
+def _layout(module: nn.Module, parameter: nn.Parameter) -> str:
+    name = type(module).__name__
+    if parameter.dim() == 3 and "Expert" in name:
+        return "stacked"
+    is_transposed = isinstance(module, nn.modules.conv._ConvTransposeNd) and module.groups == 1
+    return "transposed" if is_transposed or name == "Conv1D" else "plain"
 
 
 def _has_plain_gain(module: nn.Module) -> bool:

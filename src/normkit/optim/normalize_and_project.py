@@ -24,7 +24,8 @@ class NormalizeAndProject:
     The rate then no longer decays by itself, so a schedule is usually needed.
 
     The radii and the count of steps are saved and loaded with the optimizer's state dict, and also
-    by this object's own.
+    by this object's own. ``torch.distributed.checkpoint`` drops them from the optimizer's, and the
+    radii are then the lengths of the weights that it loads.
 
     From "Normalization and effective learning rates in reinforcement learning" (2024), by its
     abstract and secondary sources. Checked for lengths and outputs that stay as they were.
@@ -73,11 +74,18 @@ class NormalizeAndProject:
                 "A weight's length is zero or not finite, and it would be held there. Initialize "
                 "it first, or leave it out."
             )
+        self._loaded = self._stale = False
         self._handles = [
+            optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_state_dict_post_hook(self._save_with_optimizer),
             optimizer.register_load_state_dict_pre_hook(self._load_with_optimizer),
         ]
+
+    def _before_step(self, *_: Any) -> None:
+        if self._stale:
+            self.radius = [_joint_length(unit) for unit in self._units]
+        self._loaded = self._stale = False
 
     @torch.no_grad()
     def _after_step(self, *_: Any) -> None:
@@ -99,6 +107,7 @@ class NormalizeAndProject:
                 f"The state has {len(state_dict['radius'])} radii, but {len(self.radius)} weights "
                 "and pairs are projected. List the same ones as when it was saved."
             )
+        self._loaded, self._stale = True, False
         pairs = zip(state_dict["radius"], self.radius, strict=True)
         self.step, self.radius = state_dict["step"], [new.to(old, copy=True) for new, old in pairs]
 
@@ -109,6 +118,8 @@ class NormalizeAndProject:
         if saved.get(_KEY):  # each projection on the optimizer takes its own, in order
             own, *saved[_KEY] = saved[_KEY]
             self.load_state_dict(own)
+        elif not self._loaded:  # the weights may be loaded after the optimizer, so measure later
+            self._stale = True
 
     def remove(self) -> None:
         """Stop projecting."""

@@ -109,10 +109,12 @@ class RuleOptimizer(Optimizer):
     """
 
     _checks: ClassVar[Mapping[str, Check]] = CHECKS
+    _given_matrices = False  # a pickled optimizer keeps only its groups and state
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         self.defaults = defaults
         super().__init__(params, self._checked({}))
+        self._given_matrices = self._has_matrices()
 
     def _update_(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
         raise NotImplementedError
@@ -137,12 +139,32 @@ class RuleOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group | self._checked(param_group))
 
+    def _has_matrices(self) -> bool:
+        return any(p.dim() > 1 for group in self.param_groups for p in group["params"])
+
     def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, Group]]:
+        if self._given_matrices and not self._has_matrices():
+            raise InputError(
+                f"{type(self).__name__} needs whole matrices, but they have been replaced by flat "
+                "pieces, as DeepSpeed's ZeRO does. Shard the model with "
+                "torch.distributed.fsdp.fully_shard instead. No parameter was changed."
+            )
         for group in self.param_groups:
             options = self._checked(group)  # a scheduler or the user may have changed them
-            for parameter in group["params"]:
+            for parameter, layout in zip(group["params"], self._layouts(group), strict=True):
                 if parameter.grad is not None and parameter.numel():
-                    yield parameter, parameter.grad, options
+                    yield parameter, parameter.grad, options | {"layout": layout}
+
+    def _layouts(self, group: Group) -> list[str]:
+        """Return how each parameter is stored, to a method that is defined on matrices."""
+        if "matrix" not in self.defaults or "layouts" not in group:
+            return ["plain"] * len(group["params"])
+        if len(group["layouts"]) != len(group["params"]):
+            raise OptionError(
+                f"A group has {len(group['params'])} params and {len(group['layouts'])} layouts. "
+                "When you edit a group from param_groups, keep one layout for each parameter."
+            )
+        return group["layouts"]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -154,7 +176,7 @@ class RuleOptimizer(Optimizer):
             self._check_parameter(*job)
         for parameter, gradient, group in jobs:
             state, takes = self.state.get(parameter, {}), self._takes(parameter, group)
-            rule = self._update_ if takes else self._fallback_
+            rule = partial(_by_matrix, self._update_) if takes else self._fallback_
             with without_autocast(parameter):
                 if is_sharded(parameter):
                     _apply_sharded(rule, parameter, gradient, state, group, needs_whole=takes)
@@ -178,9 +200,23 @@ class RuleOptimizer(Optimizer):
                 for name, value in state_dict["state"].get(key, {}).items():
                     self.state[parameter][name] = (
                         int(value)
-                        if name == "step"
+                        if name.endswith("step")
                         else value.to(parameter.device, dtype, copy=True)
                     )
+
+
+def _by_matrix(rule: Rule, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
+    """Show a rule each matrix in a parameter, with a row for each output."""
+    if group["layout"] == "transposed":
+        _apply(rule, weight.transpose(0, 1), gradient.transpose(0, 1), state, group)
+    elif group["layout"] == "stacked":
+        names = {key.partition("/")[2] for key in state}
+        for index, matrices in enumerate(zip(weight, gradient, strict=True)):
+            own = {name: state[f"{index}/{name}"] for name in names}
+            rule(*matrices, own, group)
+            state.update({f"{index}/{name}": value for name, value in own.items()})
+    else:
+        rule(weight, gradient, state, group)
 
 
 def _apply(rule: Rule, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:

@@ -124,10 +124,18 @@ class Basis(NamedTuple):
 
 
 def singular_basis(state: State, x: Tensor, gap: int, rank: int | None = None) -> Basis:
-    """Return the state's basis, renewed from ``x`` at the first step and then every ``gap``."""
+    """Return the state's basis, renewed from ``x`` at the first step and then every ``gap``.
+
+    A zero matrix has no singular vectors of its own, so the basis stays. Until there is a first
+    one, as ahead of a layer that starts at zero, the steps do not count.
+    """
     on_right = x.size(0) >= x.size(1)
     if (state["step"] - 1) % gap == 0:
-        left, _, right = svd(x)
-        vectors = (right.T if on_right else left)[:, :rank]
-        state["basis"] = vectors.clone(memory_format=torch.contiguous_format)
+        if x.is_meta or x.any():  # an SVD waits for the device in any case
+            left, _, right = svd(x)
+            vectors = (right.T if on_right else left)[:, :rank]
+            state["basis"] = vectors.clone(memory_format=torch.contiguous_format)
+        elif state["step"] == 1:
+            size = min(x.shape)
+            state["step"], state["basis"] = 0, x.new_zeros(size, min(rank or size, size))
     return Basis(state["basis"], on_right)
