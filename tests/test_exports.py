@@ -80,6 +80,11 @@ def test_a_missing_name_says_where_it_lives(package, name, ending):
     assert str(caught.value).endswith(ending)
 
 
+def test_an_import_of_a_missing_name_says_where_it_lives():
+    with pytest.raises(ImportError, match=r"'RMSNorm' from 'normkit'\. Use normkit\.nn\.RMSNorm"):
+        from normkit import RMSNorm  # noqa: F401
+
+
 def test_source_and_annotations_are_still_found():
     assert inspect.getsource(normkit.swap).startswith("def swap(")
     assert "def forward(" in inspect.getsource(normkit.nn.DyT.forward)

@@ -2,12 +2,13 @@
 
 import ast
 import contextlib
+import dis
 import importlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 from normkit.errors import NormkitError, plain_name
@@ -55,10 +56,16 @@ class _Package(ModuleType):
             vars(self)[name] = getattr(importlib.import_module(self._homes[name]), name)
             _adopt(self)
             return vars(self)[name]
-        submodule = f"{self.__name__}.{name}"
-        if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(submodule):
-            return importlib.import_module(submodule)
-        raise MissingName(f"module {self.__name__!r} has no attribute {name!r}", name=name)
+        if name.isidentifier() and not name.startswith("_"):
+            if importlib.util.find_spec(submodule := f"{self.__name__}.{name}"):
+                return importlib.import_module(submodule)
+            if _is_from_import(sys._getframe(1)):  # which would discard an AttributeError's text
+                raise ImportError(
+                    f"cannot import name {name!r} from {self.__name__!r}{_hint(name)}"
+                )
+        raise MissingAttributeError(
+            f"module {self.__name__!r} has no attribute {name!r}", name=name
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing ``lab/compare.py`` must not put that module in the place of ``lab.compare``.
@@ -73,14 +80,22 @@ class _Package(ModuleType):
         return importlib.import_module, (self.__name__,)
 
 
-class MissingName(AttributeError):
+class MissingAttributeError(AttributeError):
     """It looks for the name only once it is shown, as ``hasattr`` must not import torch."""
 
     def __str__(self) -> str:
-        wanted = plain_name(self.name or "")
-        similar = [path for path, name in _public_names("normkit") if plain_name(name) == wanted]
-        found = [path for path in similar if path.endswith(f".{self.name}")] or similar
-        return super().__str__() + (f". Use {' or '.join(found)}." if found else "")
+        return super().__str__() + _hint(self.name or "")
+
+
+def _hint(missing: str) -> str:
+    wanted = plain_name(missing)
+    similar = [path for path, name in _public_names("normkit") if plain_name(name) == wanted]
+    found = [path for path in similar if path.endswith(f".{missing}")] or similar
+    return f". Use {' or '.join(found)}." if found else ""
+
+
+def _is_from_import(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
 
 
 def _public_names(package: str) -> Iterator[tuple[str, str]]:
