@@ -38,6 +38,7 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_numba():
         (lambda: normkit.create("weight_norm", 64), r"Call normkit\.weights\.weight_norm\(m"),
         (lambda: normkit.create("AdaBN", 64), r"Call normkit\.adapt\.adabn\(model, data\)"),
         (lambda: normkit.create("whitening", 64), r"Call normkit\.retrieval\.Whitening\(\)"),
+        (lambda: normkit.nn.GroupNorm(32, 64), r"write GroupNorm\(64, num_groups=32\)"),
         (lambda: normkit.create(None, 8), "Unknown method None"),
         (lambda: normkit.nn.placement("rmsnorm", 8), "of the family token. Choose from: bhyt_b"),
         (lambda: normkit.methods("tokens"), "Did you mean 'token'"),
@@ -74,6 +75,7 @@ def test_whatever_takes_a_name_takes_its_other_spellings():
     assert normkit.attention.MultiHeadAttention(8, 2, "NaLa").attention == "nala"
     placement = normkit.nn.placement("Deep-Norm", 8, blocks=2, norm="RMSNorm")
     assert type(placement.new_norm("mlp")) is normkit.nn.RMSNorm
+    assert normkit.nn.placement("bhyt-block", 8, blocks=2, norm="BHyT").norm == "bhyt"
     assert case_named("Add+RMS_Norm") is CASES["add+rmsnorm"]
     settings = normkit.lab.Settings.from_mapping({"norms": "RMS_Norm,DyT", "optimizers": "AdamW"})
     assert (settings.norms, settings.optimizers) == (("rmsnorm", "dyt"), ("adamw",))

@@ -57,6 +57,13 @@ def test_what_a_public_function_returns_is_public(package):
                 assert path.rpartition(".")[0] in {*PACKAGES, "normkit.catalog"}, name
 
 
+def test_a_users_method_can_build_on_an_exported_base():
+    assert issubclass(normkit.nn.DyT, normkit.nn.TokenNorm)
+    assert issubclass(normkit.nn.PowerNorm, normkit.nn.RunningNorm)
+    assert issubclass(normkit.nn.EvoNormS0, normkit.nn.MapNorm)
+    assert issubclass(normkit.optim.AdamP, normkit.optim.RuleOptimizer)
+
+
 def test_the_compare_and_bench_of_the_lab_are_at_the_top():
     assert (normkit.compare, normkit.bench) == (normkit.lab.compare, normkit.lab.bench)
     assert "rivals" in pydoc.render_doc(normkit.bench)

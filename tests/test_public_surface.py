@@ -28,7 +28,7 @@ INTERNAL = ("normkit.kernels",)
 RETURNED = {
     *("Attachment", "Benchmark", "Changes", "ColumnStep", "Comparison", "Diagnosis", "Method"),
     *("NSNCodes", "PerTask", "Replacement", "Reranker", "Search", "Site", "SourceFree", "Summary"),
-    *("Evaluation", "FilePipeline", "Finding", "FoldScores", "Sites"),
+    *("Evaluation", "FilePipeline", "Finding", "FoldScores", "Sites", "Standing", "Timing"),
 }
 FOR_CONTRIBUTORS = ("architecture.md", "contributing.md")
 # The manual shows these by a rule, and not one by one.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from normkit._exports import publish
 from normkit.attention.call import State as State
 from normkit.attention.core import Core as Core
+from normkit.attention.engine import Visible as Visible
 from normkit.attention.huggingface import register_with_transformers as register_with_transformers
 from normkit.attention.methods.graph_transformer import (
     GraphTransformerLayer as GraphTransformerLayer,
@@ -43,6 +44,7 @@ else:
         "MultiHeadAttention",
         "SphericalAttention",
         "State",
+        "Visible",
         "register",
         "register_with_transformers",
         "rotary_tables",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from normkit._exports import publish
 
 if TYPE_CHECKING:
-    from normkit.lab.bench.results import Benchmark
+    from normkit.lab.bench.results import Benchmark, Timing
     from normkit.lab.bench.runner import bench
     from normkit.lab.compare import compare
     from normkit.lab.config import Settings
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from normkit.lab.models.resnet import ResNet
     from normkit.lab.models.transformer import GPT, ViT
     from normkit.lab.results.comparison import Comparison
+    from normkit.lab.results.summary import Standing
 
 __all__ = [
     "GPT",
@@ -22,6 +23,8 @@ __all__ = [
     "ResNet",
     "Search",
     "Settings",
+    "Standing",
+    "Timing",
     "ViT",
     "bench",
     "compare",

@@ -4,13 +4,18 @@ from typing import TYPE_CHECKING
 
 from normkit._exports import publish
 from normkit.catalog import export_methods
+from normkit.nn.core.base import TokenNorm as TokenNorm
+from normkit.nn.core.running import RunningNorm as RunningNorm
 from normkit.nn.core.running import token_mask as token_mask
+from normkit.nn.core.sharding import accepts_shards as accepts_shards
 from normkit.nn.placements.base import Placement as Placement
+from normkit.nn.placements.base import Position as Position
 from normkit.nn.placements.base import placement as placement
 from normkit.nn.placements.ngpt import SphericalHead as SphericalHead
 from normkit.nn.placements.ngpt import SphericalMLP as SphericalMLP
 from normkit.nn.placements.residual import Block as Block
 from normkit.nn.placements.residual import Residual as Residual
+from normkit.nn.vision.base import MapNorm as MapNorm
 
 if TYPE_CHECKING:  # type checkers cannot read the records
     from normkit.nn.batch_norm import *  # noqa: F403
@@ -49,10 +54,15 @@ if TYPE_CHECKING:  # type checkers cannot read the records
 else:
     __all__ = [
         "Block",
+        "MapNorm",
         "Placement",
+        "Position",
         "Residual",
+        "RunningNorm",
         "SphericalHead",
         "SphericalMLP",
+        "TokenNorm",
+        "accepts_shards",
         "placement",
         "token_mask",
         *export_methods(__name__),

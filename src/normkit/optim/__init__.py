@@ -7,6 +7,7 @@ from normkit.optim.adaptive_clipping import clip_grad_adaptive_
 from normkit.optim.attaching import Attachment, attach
 from normkit.optim.auon import AuON
 from normkit.optim.conda import Conda
+from normkit.optim.core.base import RuleOptimizer
 from normkit.optim.effective_rate import effective_lr
 from normkit.optim.gradnorm import GradNorm
 from normkit.optim.gradnorm_lorp import GradNormLoRP
@@ -27,6 +28,7 @@ __all__ = [
     "GradNormLoRP",
     "MultiNorm",
     "NormalizeAndProject",
+    "RuleOptimizer",
     "SinkGD",
     "attach",
     "clip_grad_adaptive_",

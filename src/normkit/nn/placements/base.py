@@ -62,6 +62,8 @@ class Placement:
                 f"lambda kind: nn.LayerNorm({self.dim}), but got {self.norm!r}."
             )
         self.dropout = check_fraction("dropout", self.dropout)
+        if isinstance(self.norm, str):
+            self.norm = catalog.registered_name(self.norm)
         if self.norm is None:
             self.norm = "layernorm" if self.fixed_norm is None else self.fixed_norm
         elif self.fixed_norm is not None and self.norm != self.fixed_norm:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
+from normkit.errors import OptionError
 from normkit.functional.backend import current_backend
 from normkit.functional.checks import check_groups
 from normkit.functional.feature_maps import check_count
@@ -56,6 +57,13 @@ class GroupNorm(Norm):
     ) -> None:
         super().__init__()
         self.dim = check_int("dim", dim)
+        if check_int("num_groups", num_groups) > self.dim and num_groups % self.dim == 0:
+            raise OptionError(
+                f"{dim} channels do not split into {num_groups} groups. Choose a num_groups that "
+                f"divides {dim}. Unlike in torch, the channels come first: for {num_groups} "
+                f"channels in {dim} groups, write "
+                f"{type(self).__name__}({num_groups}, num_groups={dim})."
+            )
         self.num_groups = check_groups(self.dim, num_groups)
         self.eps, self.affine = check_float("eps", eps, at_least=0), check_bool("affine", affine)
         self._learn(
