@@ -32,12 +32,16 @@ if TYPE_CHECKING:
         text,
         weights,
     )
-    from normkit.diagnostics import diagnose
+    from normkit.diagnostics.diagnose import diagnose
     from normkit.functional import use_backend
     from normkit.lab import bench, compare
     from normkit.nn import token_mask
     from normkit.optim import attach, param_groups, trainer_callback
-    from normkit.rewrite import Changes, accelerate, find, fold, load, save, swap, to_rmsnorm
+    from normkit.rewrite import Changes, find, load, save
+    from normkit.rewrite.accelerate import accelerate
+    from normkit.rewrite.fold import fold
+    from normkit.rewrite.swap import swap
+    from normkit.rewrite.to_rmsnorm import to_rmsnorm
 
 __version__ = "0.1.0"
 
