@@ -28,10 +28,10 @@ REFERENCE = {"tiny": ({}, (12, 64)), "small": ({"blocks": 6, "width": 256, "head
 def load(name: str) -> tuple[nn.Module, Example]:
     if name in REFERENCE:
         options, shape = REFERENCE[name]
-        return normkit.lab.GPT(**options).eval(), Example.of(torch.randint(256, shape))
+        return normkit.lab.GPT(**options).eval(), Example((torch.randint(256, shape),), {})
     model = load_model(name).float()
     rows = [example_for(model, seed, length=128) for seed in range(2)]
-    return model, Example.of({key: torch.cat([row[key] for row in rows]) for key in rows[0]})
+    return model, Example.of(model, {key: torch.cat([row[key] for row in rows]) for key in rows[0]})
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -96,7 +96,9 @@ def _runs_without(model: Any, names: list[str]) -> bool:
     try:
         for vector in vectors:
             vector.fill_(torch.nan)
-        return not any(output.isnan().any() for output in Example.of(example_for(model)).run(model))
+        return not any(
+            output.isnan().any() for output in Example.of(model, example_for(model)).run(model)
+        )
     except RewriteError:
         return False
     finally:
@@ -242,7 +244,7 @@ def example_for(model: Any, seed: int = 0, length: int = 32) -> dict[str, Any]:
             example = {name: makers[name]() for name in names}
             if config.is_encoder_decoder and "decoder_input_ids" in accepted:
                 example["decoder_input_ids"] = makers["input_ids"]()
-            Example.of(example).run(model)
+            Example.of(model, example).run(model)
         except Exception as error:
             failure = summarize(error)
         else:

@@ -1,85 +1,237 @@
-"""Users' data, in whatever form they have it, as calls of a model."""
+"""Users' data, in whatever form they hold it, as batches.
 
-import contextlib
+A loader or a generator is many batches, and a tensor or a dict is one. A list or a tuple can be
+either, as ``[x, y]`` and ``x.split(8)`` show, so :func:`_is_one_batch` weighs the evidence.
+"""
+
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.data import Dataset
 
-from normkit._model import masks
-from normkit._model.inputs import Example, tensors_in
-from normkit._model.wrappers import accepts, check_model, looks_split
-from normkit.errors import InputError, RewriteError
-from normkit.nn.core.running import RunningNorm
+from normkit._model.inputs import LABELS, DataError, Example, Signature, relative_error, tensors_in
+from normkit._model.masks import is_binary, is_mask_name, looks_like_padding
+from normkit._model.state import evaluating
 
-_LABELS = ("label", "labels")
+Loss: TypeAlias = Callable[[Any, Any], Tensor]
+
+MAX_JOINED_BYTES = 1 << 28
+
+
+def as_batches(
+    model: nn.Module, data: Any, *, loss: Loss | None = None, one_expected: bool = False
+) -> Iterable[Any]:
+    """Return the batches of ``data`` as the user gave them, without reading any.
+
+    Args:
+        model: The model that they are for.
+        data: One batch, or a list, tuple, loader or generator of batches.
+        loss: ``loss(output, batch)``, which shows whether a second tensor is a target.
+        one_expected: The caller asked for one batch, so a doubtful case is taken for one.
+
+    Raises:
+        DataError: If nothing shows whether a tuple is one batch or several.
+    """
+    signature = Signature(model)
+    if isinstance(data, Dataset) and not isinstance(data, Iterable):
+        raise DataError("A Dataset holds single samples. Wrap it in a DataLoader to get batches.")
+    if isinstance(data, list | tuple):
+        return [data] if data and _is_one_batch(signature, data, loss, one_expected) else data
+    # Whatever can move to a device or an array is one argument, even if it can be iterated over.
+    is_one = isinstance(data, Mapping | str | bytes) or hasattr(data, "to") or hasattr(data, "ndim")
+    return [data] if is_one or not isinstance(data, Iterable) else data
 
 
 def batches(model: nn.Module, data: Any) -> tuple[Example, Iterator[Example]]:
-    """Return the first batch, and all of them. The data is read once, and only as needed."""
-    check_model(model)
-    if isinstance(data, Dataset) and not isinstance(data, Iterable):
-        raise InputError("A Dataset holds single samples. Wrap it in a DataLoader to get batches.")
-    if looks_split(model, data):
-        if len(data) == 2:
-            raise InputError(
-                "The data is a tuple of two like tensors, which may be two batches, or an input "
-                "and its target. Pass a list of the batches, or the input alone."
+    """Return the first batch as a call, and all of them. The data is read once, and as needed."""
+    return _peek(_calls(model, (_unlabelled(model, b) for b in as_batches(model, data))))
+
+
+def examples(model: nn.Module, data: Any) -> list[Example]:
+    """Return calls that show what the model computes, where the values do not matter.
+
+    A list or tuple gives its first batch of each structure. A stream, which may have no end, gives
+    its first batch.
+    """
+    given = as_batches(model, data, one_expected=True)
+    first, calls = _peek(_calls(model, given))
+    kinds: dict[str, Example] = {}
+    for call in calls if isinstance(given, list | tuple) else [first]:
+        kinds.setdefault(_structure((call.args, dict(call.kwargs))), call)
+    return list(kinds.values())
+
+
+def optional_examples(model: nn.Module, data: Any) -> list[Example] | None:
+    """The same for a function that can do without."""
+    return None if data is None else examples(model, data)
+
+
+def joined(model: nn.Module, data: Any) -> Example:
+    """Return all of the data as one call, for a method that makes a single pass."""
+    parts, size = [], 0
+    for call in batches(model, data)[1]:
+        parts.append((call.args, dict(call.kwargs)))
+        size += sum(tensor.nbytes for tensor in tensors_in(parts[-1]))
+        if len(parts) > 1 and size > MAX_JOINED_BYTES:
+            raise DataError(
+                f"The batches are joined into one, and hold over {MAX_JOINED_BYTES >> 20} MiB. "
+                "Pass a few of them, such as next(iter(loader))."
             )
-        data = list(data)
-    single = isinstance(data, Tensor | tuple | Mapping | str) or not isinstance(data, Iterable)
-    examples = filter(_has_values, (_call(model, batch) for batch in ([data] if single else data)))
-    first = next(examples, None)
+
+    def join(first: Any, *others: Any) -> Any:
+        return torch.cat([first, *others]) if isinstance(first, Tensor) and others else first
+
+    try:
+        return Example(*_pytree.tree_map(join, *parts))
+    except (RuntimeError, TypeError, ValueError):
+        raise DataError(
+            "The batches are joined into one, and differ in more than their number of samples. "
+            "Pad them to one shape, or pass a single batch."
+        ) from None
+
+
+def _calls(model: nn.Module, given: Iterable[Any]) -> Iterator[Example]:
+    for batch in given:
+        call = Example.of(model, batch)
+        tensors = tensors_in((call.args, call.kwargs))
+        if not tensors or any(tensor.numel() for tensor in tensors):
+            yield call
+
+
+def _peek(calls: Iterator[Example]) -> tuple[Example, Iterator[Example]]:
+    first = next(calls, None)
     if first is None:
-        raise RewriteError("The calibration data is empty. Give at least one batch.")
-    return first, itertools.chain([first], examples)
+        raise DataError("The data is empty. Give at least one batch that has a sample.")
+    return first, itertools.chain([first], calls)
 
 
-def _has_values(example: Example) -> bool:
-    tensors = tensors_in((example.args, example.kwargs))
-    return not tensors or any(tensor.numel() for tensor in tensors)
+def _unlabelled(model: nn.Module, batch: Any) -> Any:
+    """Statistics need no labels, unless the model makes its decoder's input from them."""
+    two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if isinstance(batch, Mapping) and not two_inputs:
+        return {key: value for key, value in batch.items() if key not in LABELS}
+    return batch
 
 
-def _call(model: nn.Module, batch: Any) -> Example:
-    """Leave out the labels, and bring the rest to the model's device."""
-    # A DataLoader collates pairs into lists. A tuple is arguments, if the model takes that many.
-    if isinstance(batch, list) or (isinstance(batch, tuple) and not accepts(model, len(batch))):
-        needed = next((n for n in range(1, len(batch)) if accepts(model, n)), len(batch))
-        batch = batch[0] if needed == 1 and isinstance(batch[0], Mapping) else tuple(batch[:needed])
-    if isinstance(batch, Mapping):
-        batch = {key: value for key, value in batch.items() if key not in _LABELS}
-    example = Example.of(batch)
-    anchor = next(itertools.chain(model.parameters(), model.buffers()), None)
-    if anchor is None or anchor.is_meta:
-        return example
-    parts = (example.args, dict(example.kwargs))
-    return Example(*_pytree.tree_map_only(Tensor, lambda x: x.to(anchor.device), parts))
+def _structure(value: Any) -> str:
+    """Describe a batch without its sizes and values. Flags count, as they may choose a path."""
+
+    def describe(leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            return leaf.dtype, leaf.dim()
+        return leaf if isinstance(leaf, bool | None) else type(leaf)
+
+    return repr(_pytree.tree_map(describe, dict(value) if isinstance(value, Mapping) else value))
 
 
-def padding_of(example: Example) -> Tensor | None:
-    """Return a batch's ``attention_mask``, true at real tokens."""
-    mask = example.kwargs.get("attention_mask")
-    return masks.as_mask(mask) if getattr(mask, "ndim", 0) == 2 else None
+def _is_one_batch(
+    signature: Signature, items: Sequence[Any], loss: Loss | None, one_expected: bool
+) -> bool:
+    """Tell the parts of one batch from several batches."""
+    model, (first, *rest), is_tuple = signature.model, items, isinstance(items, tuple)
+    if isinstance(first, Example):
+        return False
+    is_container = isinstance(first, Mapping | list | tuple)
+    if not rest:
+        return is_tuple and not (is_container and _could_be_batch(model, first, None))
+    if signature.required > 1 and not is_container:
+        return True
+    if is_tuple and signature.accepts(len(items)) and len({*map(_structure, items)}) > 1:
+        return True
+    alike = [
+        not _belongs_to(first, item, signature.name(index)) and _could_be_batch(model, item, first)
+        for index, item in enumerate(rest, 1)
+    ]
+    if not all(alike):
+        # A list with some batches and some other things fails later, at the first of the latter.
+        return is_tuple or not any(alike)
+    if loss and _reads_targets(model, items, loss):
+        return True
+    if _are_slices(items):
+        return False
+    if is_tuple and signature.accepts(len(items)):
+        outputs = _outputs(model, Example(tuple(items), {}))
+        if outputs is None:
+            return False
+        alone = None if one_expected else _outputs(model, first)
+        if alone is None or (relative_error(alone, outputs) and not signature.mask_at(1)):
+            return True
+        raise _ambiguous(f"{len(items)} batches, or the arguments of one call")
+    if len(items) > 2 or is_container:
+        return False
+    if is_tuple and not one_expected:
+        raise _ambiguous("two batches, or an input and its target")
+    return one_expected
 
 
-def mask_of(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
-    """Return the mask that a call of one of our layers has: its own, or the ``token_mask``."""
-    if not isinstance(module, RunningNorm):
+def _ambiguous(readings: str) -> DataError:
+    return DataError(
+        f"The data is a tuple of like tensors, which may be {readings}. Pass list(data) if they "
+        "are batches, and [data] if they are one batch."
+    )
+
+
+def _could_be_batch(model: nn.Module, item: Any, first: Any) -> bool:
+    """Whether the model takes this item by itself, as it would ``first``."""
+    if isinstance(item, Tensor) and isinstance(first, Tensor):
+        if (item.dtype, item.shape[1:]) == (first.dtype, first.shape[1:]):
+            return True
+        if item.dim() < 2:  # labels, although an embedding would take them
+            return False
+        # A target has a row for each sample. Anything else is at best a batch with a fault.
+        if _structure(item) == _structure(first) and first.size(0) != item.size(0):
+            return first.size(1) != item.size(1) or first.size(-1) == item.size(-1)
+    elif isinstance(item, Mapping | list | tuple) and _structure(item) == _structure(first):
+        return True
+    return _outputs(model, item) is not None
+
+
+def _belongs_to(x: Any, item: Any, parameter: str) -> bool:
+    """Whether an item is the input's mask, or its next tokens."""
+    if not (isinstance(x, Tensor) and isinstance(item, Tensor)):
+        return False
+    if is_mask_name(parameter) and is_binary(item) and not is_binary(x):
+        return True
+    if x.dim() != 2 or x.is_floating_point() or item.shape != x.shape or torch.equal(x, item):
+        return False
+    is_shifted = x.size(1) > 2 and torch.equal(x[:, 1:], item[:, :-1])
+    return is_shifted or (looks_like_padding(item) and not is_binary(x))
+
+
+def _are_slices(items: Sequence[Any]) -> bool:
+    """Whether these are what ``split`` and ``chunk`` return: rows of one tensor, end to end."""
+    base = getattr(items[0], "_base", None)
+    if base is None or base.shape == (len(items), *items[0].shape):  # as in x, y = randn(2, ...)
+        return False
+    return all(
+        getattr(b, "_base", None) is base
+        and a.dim() > 0
+        and b.storage_offset() == a.storage_offset() + len(a) * a.stride(0)
+        for a, b in itertools.pairwise(items)
+    )
+
+
+def _reads_targets(model: nn.Module, items: Sequence[Any], loss: Loss) -> bool:
+    """Whether the loss works on the items as one batch, and not without all but the first."""
+
+    def works(batch: Sequence[Any]) -> bool:
+        try:
+            with evaluating(model):
+                call = Example.of(model, items, targets=True).copy()
+                loss(model(*call.args, **call.kwargs), batch)
+        except Exception:  # the loss is the user's, and may raise anything
+            return False
+        return True
+
+    return works(items) and not works(items[:1])
+
+
+def _outputs(model: nn.Module, batch: Any) -> list[Tensor] | None:
+    try:
+        return Example.of(model, batch).run(model)
+    except Exception:  # the model does not take such a call
         return None
-    given = args[1] if len(args) > 1 else kwargs.get("mask")
-    return module._surroundings.mask if given is None else masks.as_mask(given)
-
-
-def real_rows(x: Tensor, axis: int, padding: Tensor | None) -> Tensor:
-    """Return ``(positions, channels)``, without the padding if the mask is one of this sequence."""
-    if padding is not None and padding.shape == x.shape[:1]:  # one value a sample
-        x, padding = x[padding.to(x.device)], None
-    last = x.movedim(axis, -1)
-    rows = last.reshape(-1, last.size(-1))
-    if padding is not None and (axis == -1 or x.dim() < 4):
-        with contextlib.suppress(InputError):  # another sequence, such as a decoder's
-            return rows[masks.fitted_rows("norm", padding, last.shape[:-1]).to(rows.device)]
-    return rows

@@ -1,17 +1,117 @@
-"""Running a model on an example without leaving a trace, and comparing what comes out."""
+"""One call of a user's model: its arguments, taken from a batch, and a run that leaves no trace."""
 
 import contextlib
 import copy
+import difflib
+import inspect
+import itertools
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
-from normkit.errors import RewriteError
+from normkit._model.masks import Padding, is_mask_name, looks_like_padding
+from normkit._model.state import evaluating
+from normkit.errors import InputError, RewriteError
+
+LABELS = ("label", "labels")
+
+_FORMS = "a tensor, a tuple of arguments or a dict of keyword arguments that the model accepts"
+
+
+class DataError(InputError, RewriteError):
+    """Data that the model cannot be run on. The model is unchanged."""
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The model must be a torch.nn.Module, but got {type(model).__name__}. Pass a layer "
+            "and not its weight, and for a pipeline the module inside it, such as pipeline.model "
+            "or pipeline.unet."
+        )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside ``torch.compile`` and data parallelism."""
+    check_model(model)
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrapped(compiled)
+
+
+class Signature:
+    """What a model's ``forward`` takes.
+
+    Attributes:
+        required: How many positional arguments it needs. The input counts even if it is optional.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        try:
+            self._parameters = dict(inspect.signature(unwrapped(model).forward).parameters)
+        except ValueError:  # a traced module shows none, and may take anything
+            self._parameters = dict(inspect.signature(lambda *args, **kwargs: None).parameters)
+        parameters = self._parameters.values()
+        self._positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._kinds = {p.kind for p in parameters}
+        self.required = max(1, sum(p.default is p.empty for p in self._positional))
+
+    def accepts(self, count: int) -> bool:
+        """Whether it has room for this many positional arguments."""
+        return count <= len(self._positional) or inspect.Parameter.VAR_POSITIONAL in self._kinds
+
+    def name(self, index: int) -> str:
+        return self._positional[index].name if index < len(self._positional) else f"#{index}"
+
+    def mask_at(self, index: int) -> bool:
+        return is_mask_name(self.name(index))
+
+    def arguments(self, items: Sequence[Any], *, targets: bool) -> tuple[Any, ...]:
+        """Return those of a loader's ``[x, ..., y]`` that are meant for the model."""
+        count = self.required
+        while count < len(items) and self.accepts(count + 1):
+            item = items[count]
+            if self.mask_at(count):
+                fits = isinstance(item, Tensor) and item.dim() > 1
+                is_target = count == len(items) - 1 and not targets
+                if not fits or (
+                    is_target and item.dtype != torch.bool and not looks_like_padding(item)
+                ):
+                    break
+            elif not (targets and self._takes_a_tensor(count)):
+                break
+            count += 1
+        return tuple(items[:count])
+
+    def keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Leave out the keys that are meant for something else, such as a loss."""
+        if inspect.Parameter.VAR_KEYWORD in self._kinds or batch.keys().isdisjoint(
+            self._parameters
+        ):  # type: ignore[attr-defined]
+            return dict(batch)
+        # What may be a misspelt argument stays, for the model to refuse.
+        unfilled = self._parameters.keys() - batch.keys()
+        return {
+            key: value
+            for key, value in batch.items()
+            if key in self._parameters
+            or (key not in LABELS and difflib.get_close_matches(str(key), unfilled, cutoff=0.8))
+        }
+
+    def _takes_a_tensor(self, index: int) -> bool:
+        if index >= len(self._positional):
+            return True
+        parameter = self._positional[index]
+        hint = "Tensor" if parameter.annotation is parameter.empty else str(parameter.annotation)
+        return parameter.default is None and "Tensor" in hint
 
 
 @dataclass(frozen=True)
@@ -22,70 +122,84 @@ class Example:
     kwargs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, given: Any) -> Self:
-        """Accept a tensor, a tuple of arguments or a mapping of keyword arguments."""
-        if isinstance(given, cls):
-            return given
-        if given is None:
-            raise RewriteError(
-                "This rewrite needs an example: a tensor, a tuple of arguments or a dict of "
-                "keyword arguments that the model accepts."
-            )
-        if isinstance(given, Mapping):
-            return cls((), dict(given))
-        return cls(given if isinstance(given, tuple) else (given,), {})
+    def of(cls, model: nn.Module, batch: Any, *, targets: bool = False) -> Self:
+        """Return one batch as a call of the model, on the model's device.
 
-    def run(self, model: nn.Module, *, training: bool = False, under: Any = None) -> list[Tensor]:
-        """Return every tensor in the model's output. Random draws are the same each time."""
-        fresh = self.copy()
-        with undisturbed(model, training=training), under or contextlib.nullcontext():
-            return tensors_in(model(*fresh.args, **fresh.kwargs))
+        A tensor is the one argument, a dict is keyword arguments, and a tuple that the model has
+        room for is the arguments. Of a list, as a loader collates it, or of a longer tuple, the
+        model gets the arguments that it requires and any mask that follows them.
+
+        Args:
+            model: The model that will be called.
+            batch: One batch.
+            targets: Fill the model's other optional arguments too, so that it can return a loss.
+        """
+        if isinstance(batch, cls):
+            return batch
+        if batch is None or isinstance(batch, str | bytes | np.ndarray):
+            found = "None" if batch is None else f"a {type(batch).__name__}"
+            raise DataError(
+                f"This needs an example of the model's input, and got {found}. Give {_FORMS}."
+            )
+        signature = Signature(model)
+        if isinstance(batch, list) or (
+            isinstance(batch, tuple) and not signature.accepts(len(batch))
+        ):
+            batch = signature.arguments(batch, targets=targets)
+            batch = batch[0] if len(batch) == 1 and isinstance(batch[0], Mapping) else batch
+        if isinstance(batch, Mapping):
+            return cls((), signature.keywords(batch))._on_device_of(model)
+        return cls(tuple(batch) if isinstance(batch, tuple) else (batch,), {})._on_device_of(model)
+
+    def _on_device_of(self, model: nn.Module) -> Self:
+        anchor = next(itertools.chain(model.parameters(), model.buffers()), None)
+        parts = (self.args, dict(self.kwargs))
+        # With some tensors there already, the others are elsewhere on purpose, as lengths are.
+        if (
+            anchor is None
+            or anchor.is_meta
+            or any(x.device == anchor.device for x in tensors_in(parts))
+        ):
+            return self
+        return type(self)(*_pytree.tree_map_only(Tensor, lambda x: x.to(anchor.device), parts))
+
+    def tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the tensor arguments, by the names that the model's ``forward`` gives them."""
+        names = map(Signature(model).name, itertools.count())
+        named = [*zip(names, self.args, strict=False), *self.kwargs.items()]
+        return {name: value for name, value in named if isinstance(value, Tensor)}
+
+    def padding(self, model: nn.Module) -> Tensor | None:
+        """Return the padding mask of the model's main input, true at real tokens."""
+        return Padding(self.tensors(model)).masks.get(False)
 
     def copy(self) -> Self:
         """A model may change its input in place, or append to a cache that it is given."""
         return type(self)(_copied(self.args), _copied(dict(self.kwargs)))
 
+    def run(
+        self, model: nn.Module, *, training: bool = False, seeded: bool = True, under: Any = None
+    ) -> list[Tensor]:
+        """Return every tensor in the model's output, as it is while :func:`evaluating`."""
+        fresh = self.copy()
+        with evaluating(model, training=training, seeded=seeded), under or contextlib.nullcontext():
+            return tensors_in(model(*fresh.args, **fresh.kwargs))
+
     def run_or_explain(self, model: nn.Module, **options: Any) -> list[Tensor]:
+        """Like :meth:`run`, with one clear error for whatever the model raises."""
         try:
             return self.run(model, **options)
+        except DataError:
+            raise
         except Exception as error:
-            wanted = "a tensor, a tuple of arguments or a dict of keyword arguments that it accepts"
+            wanted = _FORMS
             two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
             if two_inputs and not any(name.startswith("decoder_") for name in self.kwargs):
                 wanted += "; an encoder-decoder needs decoder_input_ids too"
-            raise RewriteError(
+            raise DataError(
                 f"The model fails on the example ({summarize(error)}). Give {wanted}. "
                 "The model is unchanged."
             ) from error
-
-
-@contextlib.contextmanager
-def undisturbed(model: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """Fix the mode and the random state, without gradients, and put everything back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
-    gpus = list({p.device for p in model.parameters() if p.device.type == "cuda"})
-    with contextlib.ExitStack() as stack:
-        # Under inference mode composite operations stay whole, and a recording would differ.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(gpus))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        torch.default_generator.manual_seed(0)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu.index].manual_seed(0)
-        try:
-            for module, mode in modes:  # not train(), which some modules override to merge weights
-                if mode != training:
-                    module.training = training
-            yield
-        finally:
-            for module, mode in modes:
-                if module.training != mode:
-                    module.training = mode
-            for buffer, values in buffers:
-                buffer.data.copy_(values)  # unseen by autograd: a backward may be still to come
 
 
 def summarize(error: BaseException) -> str:
@@ -121,7 +235,7 @@ def _copied(value: Any) -> Any:
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Return the largest change in any tensor, as a share of that tensor's largest value."""
+    """Return the largest change in any tensor, as a fraction of that tensor's largest value."""
     if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
         return math.inf
     worst = 0.0

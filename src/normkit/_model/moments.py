@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._model.batches import mask_of, padding_of, real_rows
+from normkit._model.hooks import StopForward, around_forward
 from normkit._model.inputs import Example
-from normkit._model.trace.recording import projections_in_sight
+from normkit._model.masks import mask_of, real_rows
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast
 from normkit.report.terminal import Progress
-
-
-class StopForward(BaseException):
-    """Ends a forward pass that has shown what was wanted of it. No model catches it."""
 
 
 class Observer:
@@ -39,9 +35,9 @@ class Observer:
         """Unlike an average of batches' variances, this keeps the variance between batches."""
         variance, mean = (values.cpu().double() for values in self.summarize(rows))
         self.count += len(rows)
-        share, shift = len(rows) / self.count, mean - self.mean
-        self.variance = self.variance.lerp(variance, share) + share * (1 - share) * shift.square()
-        self.mean = self.mean + share * shift
+        weight, shift = len(rows) / self.count, mean - self.mean
+        self.variance = self.variance.lerp(variance, weight) + weight * (1 - weight) * shift**2
+        self.mean = self.mean + weight * shift
 
     def summarize(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return torch.var_mean(upcast(rows), 0, correction=0)
@@ -53,84 +49,78 @@ class Observer:
 
 def measure(
     model: nn.Module,
-    gauges: Mapping[str, Observer],
+    observers: Mapping[str, Observer],
     examples: Iterable[Example],
     *,
     exact: bool = False,
     progress: bool,
 ) -> list[str]:
-    """Pass the data through the model in eval mode. Name the gauges that it reached, in order.
+    """Pass the data through the model in eval mode. Name the observers that it reached, in order.
 
-    In one pass, a gauge sees the earlier ones' corrections as they stand at each batch. With
-    ``exact``, each later gauge then gets a pass of its own, behind their final ones.
+    In one pass, an observer sees the earlier ones' corrections as they stand at each batch. With
+    ``exact``, each later observer then gets a pass of its own, behind their final ones.
     """
     examples = list(examples) if exact else examples
-    session = _Session(model, gauges)
-    with Progress(len(gauges) if exact else None, visible=progress) as bar, session.hooks():
+    session = _Session(model, observers)
+    with Progress(len(observers) if exact else None, visible=progress) as bar, session.hooks():
         for index, example in enumerate(examples, 1):
             bar.update(0, f"Measuring batch {index}")
             session.run(example)
-        reached = [name for name in session.most_calls if gauges[name].count]
+        reached = [name for name in session.most_calls if observers[name].count]
         for index, name in enumerate(reached[1:] if exact else (), 1):
             bar.update(index, f"Measuring {name}")
-            gauges[name].reset()
+            observers[name].reset()
             session.only = name
             for example in examples:
                 session.run(example)
     for name in reached:
-        if gauges[name].count < 2 or not gauges[name].variance.isfinite().all():
+        if observers[name].count < 2 or not observers[name].variance.isfinite().all():
             raise RewriteError(
-                f"Cannot measure {name!r}: it gets inf or NaN, or only one value a channel. Give "
+                f"Cannot measure {name!r}: it gets inf or NaN, or only one value per channel. Give "
                 "other data, or more. The model is unchanged."
             )
     return reached
 
 
 class _Session:
-    def __init__(self, model: nn.Module, gauges: Mapping[str, Observer]) -> None:
-        self._model, self._gauges = model, gauges
+    def __init__(self, model: nn.Module, observers: Mapping[str, Observer]) -> None:
+        self._model, self._observers = model, observers
         self._calls: collections.Counter[str] = collections.Counter()
         self._padding: Tensor | None = None
         self.most_calls: collections.Counter[str] = collections.Counter()  # in any one pass
         self.only: str | None = None
 
-    def hooks(self) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        stack.enter_context(projections_in_sight())  # torch's encoder would use nested tensors
-        for name, gauge in self._gauges.items():
+    def hooks(self) -> contextlib.AbstractContextManager[None]:
+        def entering(name: str, args: Any, kwargs: Any) -> None:
+            if not (observer := self._observers[name]).on_output:
+                x = (*args, *kwargs.values())[0]
+                self._see(name, x, mask_of(observer.module, args, kwargs))
 
-            def entering(module: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
-                self._see(name, (*args, *kwargs.values())[0], mask_of(module, args, kwargs))
+        def leaving(name: str, output: Tensor) -> Tensor | None:
+            return self._see(name, output, None) if self._observers[name].on_output else None
 
-            def leaving(module: nn.Module, args: Any, output: Tensor, name: str = name) -> Tensor:
-                return self._see(name, output, None)
-
-            stack.enter_context(
-                gauge.module.register_forward_hook(leaving, prepend=True)
-                if gauge.on_output
-                else gauge.module.register_forward_pre_hook(entering, with_kwargs=True)
-            )
-        return stack
+        modules = ((name, observer.module) for name, observer in self._observers.items())
+        return around_forward(modules, entering, leaving)
 
     def run(self, example: Example) -> None:
-        self._calls, self._padding = collections.Counter(), padding_of(example)
+        self._calls, self._padding = collections.Counter(), example.padding(self._model)
         with contextlib.suppress(StopForward):
             example.run_or_explain(self._model)
         self.most_calls |= self._calls
 
     def _see(self, name: str, x: Tensor, mask: Tensor | None) -> Tensor:
-        gauge = self._gauges[name]
+        observer = self._observers[name]
         self._calls[name] += 1
         if self.only in (None, name):
-            rows = real_rows(x, gauge.axis, self._padding if mask is None else mask)
+            rows = real_rows(x, observer.axis, self._padding if mask is None else mask)
             if len(rows):
-                gauge.add(rows)
-        x = gauge.correct(x) if gauge.count else x
+                observer.add(rows)
+        x = observer.correct(x) if observer.count else x
         if self.only == name and self._calls[name] == self.most_calls[name]:
             raise StopForward
         return x
 
 
 def spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Shape one value a channel so that it broadcasts against ``x``."""
+    """Shape one value per channel so that it broadcasts against ``x``."""
     return vector.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim()))

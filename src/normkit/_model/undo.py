@@ -1,11 +1,14 @@
 """Changes to a model that can be taken back."""
 
+import contextlib
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, cast
 
 from torch import Tensor, nn
+
+from normkit._model.detect.standin import named_tensors
 
 _ABSENT = object()
 
@@ -66,6 +69,44 @@ class Journal:
             tensor.grad = None
         tensor.data = values
 
+    def keep_values(self, module: nn.Module, names: Iterable[str] | None = None) -> None:
+        """Let an undo bring back the present values of a module's tensors."""
+        tensors = named_tensors(module)
+        kept = {key: tensors[key].detach().clone() for key in (tensors if names is None else names)}
+
+        def restore() -> None:
+            now = named_tensors(module)  # moving a model replaces its buffers
+            for name, values in kept.items():
+                now[name].data.copy_(values)
+
+        self.on_undo(restore)
+
+    def keep_structure(self, module: nn.Module) -> None:
+        """Let an undo bring back a module's class, attributes, children and hooks."""
+        kind, attributes = type(module), dict(vars(module))
+        # Only torch's own tables and their like: a subclass, such as a config, may be frozen.
+        kinds = (dict, OrderedDict, set)
+        tables = [(table, table.copy()) for table in attributes.values() if type(table) in kinds]
+
+        def restore() -> None:
+            mode, module.__class__ = module.training, kind
+            vars(module).clear()
+            vars(module).update(attributes, training=mode)
+            for table, entries in tables:  # the very tables, so that hooks' handles still work
+                table.clear()
+                table.update(entries)
+
+        self.on_undo(restore)
+
     def undo(self) -> None:
         while self._inverses:
             self._inverses.pop()()
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator["Journal"]:
+        """Undo everything if the block raises, an interrupt included."""
+        try:
+            yield self
+        except BaseException:
+            self.undo()
+            raise

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from normkit._model.batches import mask_of, real_rows
 from normkit._model.detect.sites import Site
 from normkit._model.detect.spec import NormSpec, apply_tail, member
+from normkit._model.masks import mask_of, real_rows
 from normkit._model.moments import spread
 from normkit._model.select import skip_reason
 from normkit._model.undo import Journal

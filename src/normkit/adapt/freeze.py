@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from normkit._model.detect.sites import Site, find
-from normkit._model.select import Globs, Where, matching, obstruction, select, skip_reason
+from normkit._model.select import Where, obstruction, outermost, select, select_modules, skip_reason
+from normkit._model.state import contiguous_if_frozen, group_norms
 from normkit._model.undo import Journal
-from normkit.adapt.choosing import sift
-from normkit.adapt.undoing import keep_values
+from normkit.adapt.undoing import sift
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.rewrite.changes import Changes, transaction
@@ -25,7 +25,7 @@ _SWITCHED_OFF = 0.01
     checked_against="the abstract only",
 )
 def train_only_norms(
-    model: nn.Module, example: Any = None, *, also: Globs = (), where: Where = None
+    model: nn.Module, example: Any = None, *, also: Where = (), where: Where = None
 ) -> Changes:
     """Freeze every parameter but the norms'. Running statistics still move in training mode.
 
@@ -36,7 +36,7 @@ def train_only_norms(
     Args:
         model: Any module.
         example: As for :func:`normkit.find`. It is seldom needed.
-        also: Globs over the names of other modules to train, such as a head.
+        also: Other modules to train, such as a head, in the forms of ``where``.
         where: Which norms to train, as for :func:`normkit.swap`.
 
     Example:
@@ -56,7 +56,7 @@ def train_only_norms(
         for site in found:
             if not site.functional and not obstruction(site.module):
                 statistics = dict(site.module.named_buffers())
-                keep_values(journal, site.module, [*statistics, *norm_parameters(site)])
+                journal.keep_values(site.module, [*statistics, *norm_parameters(site)])
         for site in sites:
             changes._add(site.name, "trainable")
         own = (parameter for site in sites for parameter in norm_parameters(site).values())
@@ -79,18 +79,20 @@ def untrainable(site: Site) -> str:
 
 
 def freeze_all_but(
-    journal: Journal, model: nn.Module, parameters: Iterable[nn.Parameter], also: Globs
+    journal: Journal, model: nn.Module, parameters: Iterable[nn.Parameter], also: Where
 ) -> str:
     """Leave these parameters trainable, and the modules that ``also`` names. Return a summary."""
     trainable = set(parameters)
-    for module in map(model.get_submodule, matching(model, also, "also")):
-        keep_values(journal, module)
+    for module in map(model.get_submodule, outermost(select_modules(model, also, "also"))):
+        journal.keep_values(module)
         trainable.update(p for p in module.parameters() if p.is_floating_point())
     for parameter in model.parameters():
         journal.on_undo(functools.partial(parameter.requires_grad_, parameter.requires_grad))
         parameter.requires_grad_(parameter in trainable)
         if parameter not in trainable:
             parameter.grad = None  # or an optimizer would go on applying it
+    for module in group_norms(model):  # whose input may now be frozen
+        journal.hook(module, contiguous_if_frozen, pre=True)
     count, total = (sum(p.numel() for p in group) for group in (trainable, model.parameters()))
     return f"{count:,} of {total:,} parameters are trainable ({count / max(total, 1):.2%})."
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import nn
 
 from normkit._model.detect.sites import Site
-from normkit._model.select import Where, select
+from normkit._model.select import Where, layer_sites, select
 from normkit._model.trace.graph import Blocked, Call, Node
 from normkit._model.trace.linears import Linear, as_linear
 from normkit._model.trace.traced_model import TracedModel
-from normkit.adapt.choosing import nothing_to_adapt
+from normkit.adapt.undoing import nothing_to_adapt
 from normkit.rewrite.absorption import Layer, editable_layers
 
 WANTED = "linear layer or convolution that can be corrected"
@@ -43,9 +43,8 @@ def linear_layers(
         has_weight = hasattr(model.get_submodule(node.module), "weight")
         if as_linear(node) or (has_weight and node.op in ("mm", "addmm", "convolution")):
             products.setdefault(node.module, []).append(node)
-    sites = [Site(name, model.get_submodule(name), "unknown") for name in products]
     found, skipped = {}, {}
-    for site in select(model, sites, where):
+    for site in select(model, layer_sites(model, products), where):
         try:
             found[site.name] = _correctable(survey, site, products[site.name])
         except Blocked as reason:

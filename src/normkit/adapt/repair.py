@@ -60,7 +60,7 @@ def renormalize(
         weights: The parents' shares in the merge. By default they are equal.
         eps: Added to each variance. A channel whose variance is no larger counts as dead.
         exact: Pass the data once for each layer, as for :func:`adabn`.
-        where: Globs over the layers' names, or predicates.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         progress: Show the progress of long work on standard error.
 
     Example:
@@ -80,18 +80,18 @@ def renormalize(
 
     targets = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64, device="cpu"))
     for parent, share in shares:
-        for name, gauge in measure_outputs(parent, layers, examples, progress).items():
-            moments = torch.stack([gauge.mean, (gauge.variance + eps).sqrt()])
+        for name, observer in measure_outputs(parent, layers, examples, progress).items():
+            moments = torch.stack([observer.mean, (observer.variance + eps).sqrt()])
             targets[name] = targets[name] + share * moments
-    gauges = {
+    observers = {
         name: Repair(one.module, one.axis, targets[name], mode, eps) for name, one in layers.items()
     }
-    measure(model, gauges, examples, exact=exact, progress=progress)
+    measure(model, observers, examples, exact=exact, progress=progress)
 
     with transaction(model) as (changes, journal):
         changes.skipped, absorption = skipped, Absorption(survey)
-        for name, gauge in gauges.items():
-            absorption.add([layers[name].layer], gauge.affine(), on_input=False)
+        for name, observer in observers.items():
+            absorption.add([layers[name].layer], observer.affine(), on_input=False)
             changes._add(name, f"{mode}, folded into the layer")
         if added := absorption.apply(journal):
             changes.notes += [f"{len(added)} layers gained a bias.", SAVE_NOTE]
@@ -122,19 +122,19 @@ def measure_outputs(
 ) -> dict[str, Observer]:
     """Measure the layers of these names in a model of the same architecture."""
     modules = dict(model.named_modules())
-    gauges = {
+    observers = {
         name: Observer(modules[name], layer.axis, on_output=True)
         for name, layer in layers.items()
         if name in modules
     }
-    reached = measure(model, gauges, examples, progress=progress)
+    reached = measure(model, observers, examples, progress=progress)
     for name, width in ((name, layer.width) for name, layer in layers.items()):
-        if name not in reached or len(gauges[name].mean) != width:
+        if name not in reached or len(observers[name].mean) != width:
             raise RewriteError(
                 f"In a parent, the data reaches no layer {name!r} with {width} outputs. Leave it "
                 "out with where=, or prune by zeros and not by removal. The model is unchanged."
             )
-    return gauges
+    return observers
 
 
 class Repair(Observer):

@@ -2,21 +2,23 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from normkit import catalog
 from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find
-from normkit._model.inputs import undisturbed
-from normkit._model.select import Selector, Where, select, skip_reason
+from normkit._model.hooks import around_forward
+from normkit._model.inputs import Example
+from normkit._model.masks import real_rows
+from normkit._model.select import Where, select, selectors, skip_reason
+from normkit._model.state import evaluating
 from normkit._model.undo import Journal
 from normkit._options import check_float, check_int
-from normkit.adapt import calibration
-from normkit.adapt.choosing import nothing_to_adapt
-from normkit.adapt.undoing import Adaptation
+from normkit.adapt.undoing import Adaptation, nothing_to_adapt
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.nn.core.blend import Blend
@@ -27,6 +29,9 @@ from normkit.rewrite.changes import Baseline, Changes, transaction
 from normkit.rewrite.swap import SAVE_NOTE, exchange, options_for, unsuited
 
 SCHEDULES = ("together", "in_turn")
+_SAMPLE_SIZE = 2048
+_FACTORS = (0.0, *(2.0 ** (half / 2) for half in range(-28, 29)))
+_NEARLY = 1.1
 
 
 class Replacement(Adaptation):
@@ -73,7 +78,7 @@ def replace_gradually(
     steps: int,
     delay: int = 0,
     schedule: str | None = None,
-    order: Sequence[Selector] = (),
+    order: Where = (),
     auxiliary_weight: float | None = None,
     where: Where = None,
     **options: Any,
@@ -92,7 +97,7 @@ def replace_gradually(
         delay: The steps before it starts.
         schedule: ``"together"`` moves all norms at once. ``"in_turn"`` gives each its share of the
             steps, and is the default for ``frozennorm``.
-        order: Globs, kinds or predicates, whose norms take their turns first. By default each
+        order: Selectors as in ``where``, whose norms take their turns first. By default each
             block's last norm goes first, through all blocks, and norms outside blocks go last.
         auxiliary_weight: Of a loss that evens out the tokens' deviations at the norm that runs
             last. By default 0.1 for ``frozennorm``, and otherwise 0.
@@ -127,7 +132,7 @@ def replace_gradually(
     found = select(model, find(model, first), where)
     skipped = {site.name: _obstacle(site, method, options) for site in found}
     sites = {site.name: site for site in found if not skipped[site.name]}
-    samples = calibration.sample_inputs(model, {n: s.module for n, s in sites.items()}, examples)
+    samples = _sample_inputs(model, {n: s.module for n, s in sites.items()}, examples)
     skipped |= dict.fromkeys(sites.keys() - samples.keys(), "the data does not reach it")
     if not samples:
         raise nothing_to_adapt("norm that can be replaced", skipped)
@@ -170,14 +175,13 @@ def _obstacle(site: Site, method: catalog.Method, options: Mapping[str, Any]) ->
     return ""
 
 
-def _in_order(model: nn.Module, called: list[Site], order: Sequence[Selector]) -> list[Site]:
+def _in_order(model: nn.Module, called: list[Site], order: Where) -> list[Site]:
     """In a transformer: the MLPs' norms, then attention's, then the final one, as in the paper."""
     roles: dict[str, list[Site]] = {}
     for site in called:
         roles.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", site.name), []).append(site)
     in_blocks = [sites for sites in roles.values() if len(sites) > 1]
-    selectors = [order] if isinstance(order, str) else order
-    chosen = [select(model, called, selector) for selector in selectors]
+    chosen = [select(model, called, selector) for selector in selectors(order)]
     return list(dict.fromkeys(itertools.chain(*chosen, *reversed(in_blocks), called)))
 
 
@@ -193,11 +197,11 @@ def _calibrated(
     # The old norm stays in use, and Trainers refuse to save a tensor under two names.
     exchange(journal, model, site, method, options, copies=True)
     new = model.get_submodule(site.name)
-    with undisturbed(new), undisturbed(site.module):
+    getattr(new, "calibrate", lambda rows: None)(rows)
+    with evaluating(new), evaluating(site.module):
         target = site.module.forward(rows[None])[0].float()
-        getattr(new, "calibrate", lambda rows: None)(rows)
         if not isinstance(new, FrozenNorm):  # which keeps the old gain and bias, as in its paper
-            calibration.fit(new, rows, target)
+            _fit(new, rows, target)
         return new, ((new.forward(rows) - target).norm() / target.norm()).item()
 
 
@@ -213,3 +217,89 @@ def _followed(site: Site, new: nn.Module) -> dict[str, tuple[str, float]]:
         for own, tensor, added in pairs
         if id(tensor) in names and getattr(getattr(new, own), "shape", 0) == (tensor.numel(),)  # type: ignore[union-attr]
     }
+
+
+def _sample_inputs(
+    model: nn.Module, norms: Mapping[str, nn.Module], examples: Iterable[Example]
+) -> dict[str, Tensor]:
+    """Return a uniform sample of each norm's real input tokens, in the order of first call."""
+    samples: dict[str, tuple[Tensor, Tensor]] = {}
+    generator = torch.Generator().manual_seed(0)
+    padding: list[Tensor | None] = [None]
+
+    def note(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        x = (*args, *kwargs.values())[0].detach()
+        rows = real_rows(x, -1, padding[0])
+        lots = torch.rand(len(rows), generator=generator, device="cpu")
+        if name in samples:
+            rows, lots = torch.cat([samples[name][0], rows]), torch.cat([samples[name][1], lots])
+        kept = lots.argsort()[:_SAMPLE_SIZE]
+        samples[name] = rows[kept.to(rows.device)], lots[kept]
+
+    with around_forward(norms.items(), note):
+        for example in examples:
+            padding[0] = example.padding(model)
+            example.run_or_explain(model)
+    for name, (rows, _) in samples.items():
+        if len(rows) < 2 or not rows.isfinite().all():
+            raise RewriteError(
+                f"Cannot calibrate {name!r}: its input has inf or NaN, or fewer than two tokens. "
+                "Give other data. The model is unchanged."
+            )
+    return {name: rows for name, (rows, _) in samples.items()}
+
+
+def _fit(layer: nn.Module, rows: Tensor, target: Tensor) -> None:
+    """Lower the squared error of a layer in eval, by its gain, its bias and its scalars.
+
+    Each scalar, such as DyT's slope, is searched on a grid, with the best gain and bias for each
+    value. Of the nearly best, the one that moves the gain least wins: tanh fits best where it is a
+    straight line, with a huge gain, and could then bound nothing.
+    """
+    parameters = list(layer.parameters())
+    gain = dict(layer.named_parameters(recurse=False)).get("weight", torch.zeros(1))
+    first_gain = gain.clone()
+
+    def candidate() -> tuple[float, float, list[Tensor]]:
+        moved = (gain - first_gain).float().norm().item()
+        return _error(layer, rows, target), moved, [values.clone() for values in parameters]
+
+    def restore(state: list[Tensor]) -> None:
+        for parameter, values in zip(parameters, state, strict=True):
+            parameter.copy_(values)
+
+    scalars: list[Tensor] = [parameter for parameter in parameters if parameter.numel() == 1]
+    for scalar in scalars or [torch.ones(1)]:
+        candidates, start = [candidate()], scalar.clone()
+        for factor in _FACTORS if scalars else (1.0,):
+            scalar.copy_(start * factor)
+            _regress(layer, rows, target)
+            candidates.append(candidate())
+            restore(candidates[0][2])
+        lowest = min(error for error, _, _ in candidates)
+        good = [one for one in candidates if one[0] <= _NEARLY * lowest]
+        restore(min(good, key=lambda one: one[1])[2])
+
+
+def _error(layer: nn.Module, rows: Tensor, target: Tensor) -> float:
+    return (layer.forward(rows).float() - target).square().mean().nan_to_num(torch.inf).item()
+
+
+def _regress(layer: nn.Module, rows: Tensor, target: Tensor) -> None:
+    """Solve for each channel's gain and bias, in which the output is taken to be linear."""
+    own = dict(layer.named_parameters(recurse=False))
+    weight, bias = own.get("weight"), own.get("bias")
+    if weight is None or weight.shape != rows.shape[1:]:
+        return
+    previous = weight.clone()
+    if bias is not None:
+        bias.zero_()
+    weight.zero_()
+    base = layer.forward(rows).float()
+    weight.fill_(1)
+    feature, wanted = layer.forward(rows).float() - base, target - base
+    varying = feature if bias is None else feature - feature.mean(0)
+    power = varying.square().sum(0)
+    weight.copy_(torch.where(power > 0, (varying * wanted).sum(0) / power, previous))
+    if bias is not None:
+        bias.copy_((wanted - weight * feature).mean(0))

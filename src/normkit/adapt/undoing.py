@@ -1,11 +1,10 @@
-"""Putting a model back, also after it has trained since it was adapted."""
+"""What adaptations share: choosing the norms that they can change, and a handle to undo them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import nn
 
-from normkit._model.detect.standin import named_tensors
-from normkit._model.undo import Journal
+from normkit._model.detect.sites import Site
 from normkit.errors import RewriteError
 from normkit.rewrite.changes import Changes
 
@@ -32,14 +31,17 @@ class Adaptation:
         return repr(self.changes)
 
 
-def keep_values(journal: Journal, module: nn.Module, names: Iterable[str] | None = None) -> None:
-    """Let an undo bring back the present values of a module's tensors, whatever changes them."""
-    tensors = named_tensors(module)
-    kept = {name: tensors[name].detach().clone() for name in (tensors if names is None else names)}
+def sift(
+    sites: Iterable[Site], obstacle: Callable[[Site], str], wanted: str
+) -> tuple[list[Site], dict[str, str]]:
+    """Return the sites without an obstacle, of which there must be one, and the others' reasons."""
+    reasons = {site: obstacle(site) for site in sites}
+    skipped = {site.name: reason for site, reason in reasons.items() if reason}
+    if len(skipped) == len(reasons):
+        raise nothing_to_adapt(wanted, skipped)
+    return [site for site, reason in reasons.items() if not reason], skipped
 
-    def restore() -> None:
-        now = named_tensors(module)  # moving a model replaces its buffers
-        for name, values in kept.items():
-            now[name].data.copy_(values)
 
-    journal.on_undo(restore)
+def nothing_to_adapt(wanted: str, skipped: Mapping[str, str]) -> RewriteError:
+    reason = next((f" {name!r}: {why}." for name, why in skipped.items()), "")
+    return RewriteError(f"The model has no {wanted}.{reason} The model is unchanged.")

@@ -65,7 +65,7 @@ def convert(
     with _hf.without_progress_bars(quiet):
         network = serialization.load_any(model, trust_remote_code=trust_remote_code)
     example = _hf.example_for(network)
-    baseline = Baseline(network, [Example.of(_hf.example_for(network, seed=1))])
+    baseline = Baseline(network, [Example.of(network, _hf.example_for(network, seed=1))])
     before = _milliseconds(network, example)
     for name, step in steps.items():
         if not quiet:

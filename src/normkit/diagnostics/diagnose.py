@@ -1,16 +1,18 @@
 """``diagnose``: what a model's norms do to its signal."""
 
+import contextlib
 import itertools
 from typing import Any
 
 from torch import nn
 
-from normkit._model.state import left_as_found
+from normkit._model.batches import Loss, as_batches
+from normkit._model.inputs import unwrapped
+from normkit._model.state import preserved, safe_group_norm
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.trace.variations import runs
-from normkit._model.wrappers import looks_split, unwrapped
-from normkit.diagnostics.batch import Batch, batches_in
-from normkit.diagnostics.measurement import Loss, Measurement
+from normkit.diagnostics.batch import Batch
+from normkit.diagnostics.measurement import Measurement
 from normkit.diagnostics.observers.float16 import squares_overflow
 from normkit.diagnostics.observers.norms import site_row
 from normkit.diagnostics.observers.outliers import Thresholds
@@ -38,10 +40,9 @@ def diagnose(
 
     Args:
         model: Any module.
-        example: A tensor, a tuple of arguments or a dict of keyword arguments. A list, generator
-            or data loader of these is that many batches, in the memory of one. The end of a
-            tuple that is more than ``forward`` takes, such as the targets, only reaches ``loss``.
-            Without ``loss``, a tuple of three or more like tensors, as from ``split``, is batches.
+        example: One batch, or a list, loader or generator of batches, which take the memory of
+            one. A batch is a tensor, a tuple of arguments or a dict of keyword arguments. What
+            ``forward`` does not take, such as the targets, only reaches ``loss``.
         loss: ``loss(output, batch)``, for gradient norms. A loss that the model returns itself,
             as one from transformers does when given ``labels``, needs none.
         training: Run in training mode, with dropout and batch statistics, and not in eval.
@@ -59,10 +60,11 @@ def diagnose(
     model = unwrapped(model)
     if loss is not None and not callable(loss):
         raise OptionError("loss must be a function of the model's output and the batch.")
-    if loss is None and looks_split(model, example) and len(example) > 2:
-        example = list(example)  # or all but the first would be taken for targets, and left out
-    source, count = batches_in(example)
-    with left_as_found(model), Progress(count, visible=progress) as bar:
+    source = as_batches(model, example, loss=loss)
+    count = None
+    with contextlib.suppress(TypeError):  # a stream has no length
+        count = len(source)  # type: ignore[arg-type]
+    with preserved(model), safe_group_norm(model), Progress(count, visible=progress) as bar:
         batches = (Batch(model, given) for given in source)
         first = next(batches, None)
         if first is None:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normkit._model.inputs import summarize, tensors_in, undisturbed
+from normkit._model.batches import Loss
+from normkit._model.inputs import summarize, tensors_in
+from normkit._model.state import evaluating
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.observers.attention import AttentionObserver
 from normkit.diagnostics.observers.depth import NO_BRANCH, BlockObserver
@@ -22,7 +24,6 @@ from normkit.diagnostics.structure.anatomy import Anatomy
 from normkit.diagnostics.taps import After, Call, Key, Taps
 from normkit.errors import InputError, NormkitError
 
-Loss: TypeAlias = Callable[[Any, Any], Tensor]
 _Hearer: TypeAlias = Callable[[Call, Batch], After | None]
 
 
@@ -77,7 +78,7 @@ class Measurement:
         taps = Taps(self._model, self._anatomy.by_name, functools.partial(self._hear, batch))
         example = batch.example.copy()
         with (
-            undisturbed(self._model, training=self.training),
+            evaluating(self._model, training=self.training),
             torch.set_grad_enabled(gradients),
             np.errstate(all="ignore"),  # NaN is a finding, not a warning
         ):

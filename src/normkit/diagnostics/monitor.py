@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from normkit._extras import require
+from normkit._model.batches import as_batches
 from normkit._model.detect.sites import find
-from normkit._model.state import left_as_found
-from normkit._model.wrappers import unwrapped
+from normkit._model.inputs import unwrapped
+from normkit._model.state import preserved
 from normkit._options import check_int
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.measurement import Measurement, OtherPath
@@ -17,6 +18,7 @@ from normkit.diagnostics.observers.outliers import Thresholds
 from normkit.diagnostics.report import block_rows
 from normkit.diagnostics.result import Diagnosis
 from normkit.diagnostics.structure.anatomy import Anatomy
+from normkit.errors import InputError
 
 _OF_BLOCKS = (
     *("variance", "variance_without_first", "mean", "peak", "branch_ratio"),
@@ -77,14 +79,15 @@ class Monitor:
     def step(self, example: Any) -> dict[str, float]:
         """Count a step. If it is due, return the numbers by name; otherwise nothing.
 
-        Call it after ``backward`` and before the gradients are cleared, with the model's arguments
-        of this step: a tensor, a tuple or a dict.
+        Call it after ``backward`` and before the gradients are cleared, with this step's batch in
+        any form that ``diagnose`` takes.
         """
         due, self.steps = self.due, self.steps + 1
         if not due:
             return {}
-        with left_as_found(self._model):
-            self.latest = self._diagnose(Batch(self._model, example))
+        with preserved(self._model):
+            given = as_batches(self._model, example, one_expected=True)
+            self.latest = self._diagnose([Batch(self._model, batch) for batch in given])
         numbers = _numbers(self.latest)
         if self._log:
             for name, value in numbers.items():
@@ -98,19 +101,22 @@ class Monitor:
 
         trainer.add_callback(MonitorCallback(self, self._model, trainer))
 
-    def _diagnose(self, batch: Batch) -> Diagnosis:
-        model = self._model
+    def _diagnose(self, batches: list[Batch]) -> Diagnosis:
+        if not batches:
+            raise InputError("The example holds no batch. Give the one of this step.")
+        model, batch = self._model, batches[0]
         known = self._anatomy if self._modules == list(model.modules()) else None
         self._anatomy = known or Anatomy(model, find(model, batch.example), batch, self._training)
         self._modules = list(model.modules())
         measurement = Measurement(model, self._anatomy, self._thresholds, training=self._training)
         try:
-            measurement.add(batch)
+            for batch in batches:
+                measurement.add(batch)
         except OtherPath:
             if not known:
                 raise
             self._anatomy = None
-            return self._diagnose(batch)
+            return self._diagnose(batches)
         measurement.gradients.add([p.grad for p in measurement.gradients.parameters])
         return Diagnosis._of(model, measurement)
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normkit._model.detect.usage import NORM_FUNCTIONS, around_forward
+from normkit._model.detect.usage import NORM_FUNCTIONS
+from normkit._model.hooks import around_forward
 
 
 class Key(NamedTuple):

@@ -14,9 +14,9 @@ from normkit._model.select import Where
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool
-from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.layers import WANTED, Correctable, linear_layers
 from normkit.adapt.repair import Repair, measure_outputs
+from normkit.adapt.undoing import nothing_to_adapt
 from normkit.catalog import register
 from normkit.quantization.expectation import Expectations
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
@@ -60,7 +60,7 @@ def correct_bias(
         data: Batches, as for :func:`adabn`. They are held in memory.
         data_free: The data only shows how the layers are connected, so one batch of noise will do.
         exact: Pass the data once for each layer, as for :func:`adabn`.
-        where: Globs over the layers' names, or predicates.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         progress: Show the progress of long work on standard error.
 
     Example:
@@ -118,12 +118,12 @@ def _by_measurement(
     floats = measure_outputs(model, layers, examples, progress)
 
     def shifts(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
-        gauges = {
+        observers = {
             name: Repair(module, layers[name].axis, floats[name].mean.expand(2, -1), "reshift", 0)
             for name, module in modules.items()
         }
-        reached = measure(model, gauges, examples, exact=exact, progress=progress)
-        return {name: gauges[name].affine()[1] for name in reached}
+        reached = measure(model, observers, examples, exact=exact, progress=progress)
+        return {name: observers[name].affine()[1] for name in reached}
 
     return shifts
 

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from normkit._model.batches import batches
 from normkit._model.detect.sites import find
-from normkit._model.detect.usage import around_forward
-from normkit._model.inputs import Example, tensors_in, undisturbed
+from normkit._model.hooks import around_forward
+from normkit._model.inputs import Example, tensors_in
 from normkit._model.select import Where, select
+from normkit._model.state import evaluating
 from normkit._options import check_bool, check_float, check_fraction, check_int
-from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, recalibrate, without_statistics
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
+from normkit.adapt.undoing import sift
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError, RewriteError
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
@@ -121,10 +122,10 @@ def synthesize(
     with torch.inference_mode(False):
         noise = torch.randn(sizes, generator=generator, device="cpu")
     like = edits.typical_tensor(model, model) if isinstance(model, nn.Module) else noise
-    example = Example.of(noise.to(like))
+    example = Example.of(model, noise.to(like))
     loss = _misfit(model, example) if classes is None else _low_logits(model, example, classes)
 
-    with undisturbed(model), torch.enable_grad(), Progress(steps, visible=progress) as bar:
+    with evaluating(model), torch.enable_grad(), Progress(steps, visible=progress) as bar:
         x = noise.to(like.device).requires_grad_()
         optimizer = torch.optim.Adam([x], lr)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
@@ -153,7 +154,7 @@ def _misfit(model: nn.Module, example: Example) -> Callable[[Tensor], Tensor]:
             gaps = mean - stored[0], (variance + eps).sqrt() - (stored[1] + eps).sqrt()
             terms.append(torch.cat(gaps).square().sum())
 
-        with around_forward(((s.name, s.module) for s in sites), note, lambda *_: None):
+        with around_forward(((s.name, s.module) for s in sites), note):
             model(x)
         if not terms:
             raise RewriteError("A batch of this shape reaches none of the model's BatchNorms.")
@@ -163,7 +164,7 @@ def _misfit(model: nn.Module, example: Example) -> Callable[[Tensor], Tensor]:
 
 
 def _low_logits(model: nn.Module, example: Example, classes: Any) -> Callable[[Tensor], Tensor]:
-    logits, chosen = batches(model, example)[0].run_or_explain(model)[0], torch.as_tensor(classes)
+    logits, chosen = example.run_or_explain(model)[0], torch.as_tensor(classes)
     fits = logits.dim() == 2 and chosen.shape in ((), logits.shape[:1])
     if not fits or chosen.is_floating_point() or chosen.min() < 0 or chosen.max() >= logits.size(1):
         raise InputError(

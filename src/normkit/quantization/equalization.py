@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit._model.select import Where
+from normkit._model.batches import examples
+from normkit._model.select import Where, selectors
 from normkit._model.trace.channelwise import step_from
 from normkit._model.trace.graph import Blocked, Node
 from normkit._model.trace.linears import as_linear
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit._options import check_bool
-from normkit.adapt.choosing import nothing_to_adapt
 from normkit.adapt.forward_override import batch_norm_of
 from normkit.adapt.layers import Correctable, linear_layers
+from normkit.adapt.undoing import nothing_to_adapt
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.quantization.expectation import Gaussian, note_output, noted_output
@@ -47,11 +48,12 @@ def equalize(
 
     Args:
         model: Any module, in eval mode.
-        example: A tensor, a tuple of arguments or a dict of keyword arguments.
+        example: A batch in any form, such as a tensor or a dict of keyword arguments, or several.
         absorb_biases: Also move ``max(0, bias - 3 |gain|)`` of each BatchNorm past its ReLU, into
             the next layer, which narrows the activations. It is wrong below that value and at
             zero padding, and ``max_error`` says by how much.
-        where: Globs over the layers' names, or predicates. Both layers of a pair must match.
+        where: A kind, a glob over names, a class, a predicate, or a list of these. Both layers of
+            a pair must match.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 3))
@@ -60,6 +62,8 @@ def equalize(
         >>> model[0].weight.max().item(), model[2].weight.max().item()
         (3.0, 3.0)
     """
+    example = examples(model, example)
+    where = None if where is None else selectors(where)  # both are read twice
     absorb_biases, survey = check_bool("absorb_biases", absorb_biases), TracedModel(model, example)
     baseline = Baseline(model, survey.examples)
     with transaction(model) as (changes, journal):

@@ -1,26 +1,32 @@
 """Norm Tweaking: a quantized model's norms make up for some of the rounding."""
 
+import collections
 import contextlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normkit._model.batches import batches, real_rows
+from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find, within
-from normkit._model.inputs import Example, tensors_in, undisturbed
-from normkit._model.select import Globs, Where, matching, select
+from normkit._model.hooks import StopForward, around_forward, in_call_order
+from normkit._model.inputs import Example, tensors_in
+from normkit._model.masks import real_rows
+from normkit._model.select import Where, ancestors, outermost, select, select_modules
+from normkit._model.state import evaluating, safe_group_norm
 from normkit._options import check_float, check_int
-from normkit.adapt.blocks import Feed, in_call_order, repeated_blocks
-from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.freeze import norm_parameters, untrainable
+from normkit.adapt.undoing import nothing_to_adapt, sift
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer
 from normkit.report.terminal import Progress
 from normkit.rewrite.changes import Changes, transaction
+
+_LISTS = nn.ModuleList | nn.ModuleDict | nn.Sequential
 
 
 @register(
@@ -37,7 +43,7 @@ def tweak_norms(
     lr: float = 1e-5,
     lr_growth: float = 5.0,
     epochs: int = 1,
-    blocks: Globs | None = None,
+    blocks: Where = None,
     where: Where = None,
     progress: bool = True,
 ) -> Changes:
@@ -58,7 +64,8 @@ def tweak_norms(
         lr: The first block's rate. Choose it on held-out data.
         lr_growth: Block ``i`` of ``L`` has the rate ``lr * (1 + lr_growth * i / L)``.
         epochs: Passes over the data, for each block.
-        blocks: Globs over names. By default the repeated modules that hold norms.
+        blocks: Which modules are the blocks, in the forms of ``where``. By default the repeated
+            modules that hold norms.
         where: Which norms to train, as for :func:`normkit.swap`.
         progress: Show the progress of long work on standard error.
 
@@ -75,7 +82,11 @@ def tweak_norms(
     first, examples = batches(model, data)
     found = find(model, first)
     sites, skipped = sift(select(model, found, where), untrainable, "norm with parameters to train")
-    names = repeated_blocks(model, found) if blocks is None else matching(model, blocks, "blocks")
+    names = (
+        repeated_blocks(model, found)
+        if blocks is None
+        else outermost(select_modules(model, blocks, "blocks"))
+    )
     names = list(dict.fromkeys([*in_call_order(model, names, first), *names]))
     feeds = [Feed(model, example) for example in examples]
 
@@ -147,18 +158,6 @@ def _moments(output: Any, axis: int, padding: Tensor | None) -> Tensor:
     return torch.stack(torch.var_mean(rows, 0, correction=0))
 
 
-def _contiguous_group_norms(block: nn.Module) -> contextlib.ExitStack:
-    """torch's CPU backward ends the process on channels-last input that needs no gradient."""
-    stack = contextlib.ExitStack()
-    for module in block.modules():
-        if isinstance(module, nn.GroupNorm):
-            hook = module.register_forward_pre_hook(
-                lambda _, args: (args[0].contiguous(), *args[1:]) if args else None
-            )
-            stack.enter_context(hook)
-    return stack
-
-
 def _train(
     name: str, block: nn.Module, keys: list[str], lessons: Sequence[_Lesson], rate: float
 ) -> float:
@@ -172,7 +171,7 @@ def _train(
     # Copies in float32, as a half type would round such small steps away.
     trained = {key: upcast(own[key].detach()).clone().requires_grad_() for key in keys}
     optimizer, total = torch.optim.Adam(trained.values(), rate), 0.0
-    with undisturbed(block), torch.enable_grad(), _contiguous_group_norms(block):
+    with evaluating(block), torch.enable_grad(), safe_group_norm(block):
         for lesson in lessons:
             loss = lesson.loss(block, {key: trained[key].to(own[key]) for key in keys})
             if not loss.isfinite():
@@ -193,3 +192,84 @@ def _train(
     for key in keys:
         own[key].copy_(trained[key])
     return total / len(lessons)
+
+
+def repeated_blocks(model: nn.Module, norms: Iterable[Site]) -> list[str]:
+    """Name the outermost members of lists that hold norms and have a sibling of their class.
+
+    Failing those, any such members are the blocks, or else the model itself.
+    """
+    around = dict.fromkeys(name for site in norms for name in ancestors(site.name) if name)
+    kinds = {}
+    for name in around:
+        module, parent = model.get_submodule(name), ancestors(name)[-1]
+        is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if is_called and isinstance(model.get_submodule(parent), _LISTS):
+            kinds[name] = (parent, type(module))
+    counts = collections.Counter(kinds.values())
+    chosen = {name for name, kind in kinds.items() if counts[kind] > 1} or set(kinds)
+    return [name for name in kinds if name in chosen and chosen.isdisjoint(ancestors(name))] or [""]
+
+
+class Feed:
+    """One batch on its way through the blocks.
+
+    While each block reads only the one before it, and tensors that the first of them got too, one
+    forward pass shows the calls of them all. After any other block, the model runs again.
+    """
+
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        if "use_cache" in inspect.signature(model.forward).parameters:
+            example = Example(example.args, {"use_cache": False, **example.kwargs})
+        self._model, self._example, self.padding = model, example, example.padding(model)
+        self._ahead: collections.deque[Example] = collections.deque()
+
+    def call(self, blocks: Sequence[str]) -> Example | None:
+        """Return the call of the first of the remaining blocks, if this batch reaches it."""
+        if not self._ahead:
+            self._record(blocks)
+        return self._ahead[0] if self._ahead else None
+
+    def advance(self, block: nn.Module) -> None:
+        """Move past a block that will change no more."""
+        done = self._ahead.popleft()
+        if self._ahead:
+            following, stream = self._ahead[0], done.run(block)[0]
+            self._ahead[0] = Example((stream, *following.args[1:]), following.kwargs)
+
+    def _record(self, blocks: Sequence[str]) -> None:
+        shared: dict[int, Tensor] = {}
+        latest: list[tuple[Tensor, int]] = []
+
+        def entering(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            others = {id(x): x for x in tensors_in((args[1:], kwargs))}
+            is_next = name == blocks[len(self._ahead)]
+            if not self._ahead:
+                if is_next:
+                    shared.update(others)
+                    self._ahead.append(Example(args, kwargs).copy())
+                return
+            chained = any(args and args[0] is x and x._version == then for x, then in latest)
+            # An object other than a tensor may have state, which the blocks before would move.
+            stateless = all(map(_is_plain, (*args[1:], *kwargs.values())))
+            if not (is_next and chained and stateless and others.keys() <= shared.keys()):
+                raise StopForward
+            self._ahead.append(Example((None, *args[1:]), kwargs))
+
+        def leaving(name: str, output: Any) -> None:
+            if len(self._ahead) == len(blocks):
+                raise StopForward
+            latest[:] = [(x, x._version) for x in tensors_in(output)[:1]]
+
+        modules = [(name, self._model.get_submodule(name)) for name in blocks]
+        with (
+            around_forward(modules, entering, leaving),
+            contextlib.suppress(StopForward),
+        ):
+            self._example.run_or_explain(self._model)
+
+
+def _is_plain(argument: Any) -> bool:
+    if isinstance(argument, tuple):
+        return all(map(_is_plain, argument))
+    return argument is None or isinstance(argument, Tensor | int | float | str)

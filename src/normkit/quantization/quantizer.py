@@ -1,7 +1,6 @@
 """Running a user's quantizer so that whatever it does can be undone."""
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -42,7 +41,7 @@ def run_quantizer(journal: Journal, module: nn.Module, quantize: Quantizer, **of
 
     journal.on_undo(catch_up)
     for part in module.modules():
-        _keep_structure(journal, part)
+        journal.keep_structure(part)
     for tensor in (*module.parameters(), *module.buffers()):
         journal.set_values(tensor, tensor.detach().clone())
     named = inspect.signature(quantize).parameters
@@ -54,20 +53,3 @@ def run_quantizer(journal: Journal, module: nn.Module, quantize: Quantizer, **of
         )
     note_placement()
     journal.on_undo(note_placement)
-
-
-def _keep_structure(journal: Journal, module: nn.Module) -> None:
-    kind, attributes = type(module), dict(vars(module))
-    # Only the tables that torch keeps and their like: a subclass, such as a config, may be frozen.
-    kinds = (dict, OrderedDict, set)
-    tables = [(table, table.copy()) for table in attributes.values() if type(table) in kinds]
-
-    def restore() -> None:
-        mode, module.__class__ = module.training, kind
-        vars(module).clear()
-        vars(module).update(attributes, training=mode)
-        for table, entries in tables:  # the very tables, so that hooks' handles still work
-            table.clear()
-            table.update(entries)
-
-    journal.on_undo(restore)

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from normkit import catalog
+from normkit._model.batches import optional_examples
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.standin import named_tensors, own_class
-from normkit._model.inputs import Example, relative_error, undisturbed
+from normkit._model.inputs import relative_error
 from normkit._model.select import Where, select, skip_reason
+from normkit._model.state import evaluating
 from normkit.errors import RewriteError
 from normkit.rewrite import edits
 from normkit.rewrite.accelerated import run_kernel
@@ -26,14 +28,15 @@ def accelerate(model: nn.Module, example: Any = None, *, where: Where = None) ->
     Args:
         model: Any module.
         example: Arguments to check the whole model on. Without them each norm is checked alone.
-        where: A kind, a glob over names, a predicate on a site, or a list of these.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> accelerate(nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8))).details
         {'1': 'served by a kernel'}
     """
+    example = optional_examples(model, example)
     sites = select(model, find(model, example), where)
-    baseline = None if example is None else Baseline(model, [Example.of(example)])
+    baseline = None if example is None else Baseline(model, example)
     with transaction(model) as (changes, journal):
         errors = [0.0]
         for site in sites:
@@ -78,7 +81,7 @@ def _error_alone(site: Site) -> float:
     """Check one norm, with its real parameters, against its own original ``forward``."""
     assert site.behaviour
     like = next(iter(named_tensors(site.module).values()), torch.empty(0))
-    with undisturbed(site.module):
+    with evaluating(site.module):
         x = torch.randn(site.behaviour.input_shape(max(site.behaviour.ranks))).to(like) + 0.5
         expected = own_class(site.module).forward(site.module, x.clone())
         y = run_kernel(site.module, site.behaviour, x)  # forward may leave so small an x to torch

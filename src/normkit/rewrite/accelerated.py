@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normkit import functional
 from normkit._model.detect.spec import NormSpec, apply_tail, member
-from normkit._model.detect.usage import sole_input
+from normkit._model.hooks import sole_input
 from normkit.functional.backend import current_backend, fall_back
 from normkit.functional.methods.layer_norm import plan
 from normkit.functional.shortcut import shortcut

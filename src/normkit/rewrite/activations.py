@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from normkit import catalog
 from normkit._model.detect.sites import Site, from_torch
 from normkit._model.detect.standin import attempt, own_class, stand_in
-from normkit._model.detect.usage import around_forward, sole_input
-from normkit._model.inputs import Example, undisturbed
+from normkit._model.hooks import around_forward, sole_input
+from normkit._model.inputs import Example
+from normkit._model.state import evaluating
 from normkit._model.trace.graph import Blocked, Graph, Node
 from normkit._model.trace.recording import record
 from normkit.errors import RewriteError
@@ -43,7 +44,7 @@ def is_activation(module: nn.Module) -> bool:
         return False
     if any(parameter.dim() > 1 for parameter in module.parameters()):
         return False
-    with undisturbed(nn.Module()):
+    with evaluating(nn.Module()):
         twin = stand_in(module, real=True)
         levels = torch.tensor([-4.0, 0.0, 2.0, 4.0], device="cpu")
         shape = (2, getattr(module, "num_parameters", 2), 2, 2)
@@ -96,10 +97,12 @@ class Plan:
     marked: list[str] = field(default_factory=list)
 
 
-def plan(model: nn.Module, sites: Sequence[Site], example: Any, insisted: set[str]) -> Plan:
+def plan(
+    model: nn.Module, sites: Sequence[Site], example: Sequence[Example] | None, insisted: set[str]
+) -> Plan:
     """Decide for each site. Those in ``insisted`` are swapped even if no activation follows."""
     result = Plan()
-    evidence = _Sequences(model) if example is None else _Run(model, Example.of(example), sites)
+    evidence = _Sequences(model) if example is None else _Run(model, example[0], sites)
     followers: dict[str, list[str]] = {}
     for site in sites:
         try:

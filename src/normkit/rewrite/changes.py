@@ -85,12 +85,8 @@ class Changes:
 def transaction(model: nn.Module) -> Iterator[tuple[Changes, Journal]]:
     """Undo everything in the journal if the block raises, an interrupt included."""
     changes = Changes()
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            yield changes, changes._journal
-    except BaseException:
-        changes._journal.undo()
-        raise
+    with changes._journal.undone_on_failure(), torch.inference_mode(False), torch.no_grad():
+        yield changes, changes._journal
     if changes._journal:
         # On every module, since the next rewrite may be of a part or of a larger whole.
         changes._histories = [_histories.setdefault(module, []) for module in model.modules()]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site
 from normkit._model.detect.spec import member
 from normkit._model.detect.standin import attempt, named_tensors, stand_in
-from normkit._model.inputs import undisturbed
 from normkit._model.select import Where, select
+from normkit._model.state import evaluating
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
@@ -30,8 +30,8 @@ def fold(model: nn.Module, example: Any, *, where: Where = None) -> Changes:
 
     Args:
         model: Any module.
-        example: A tensor, a tuple of arguments or a dict of keyword arguments.
-        where: A kind, a glob over names, a predicate on a site, or a list of these.
+        example: A batch in any form, such as a tensor or a dict of keyword arguments, or several.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
@@ -175,7 +175,7 @@ def _sample(site: Site, shape: tuple[int, ...]) -> tuple[Any, Tensor]:
 
 
 def _measured_affine(site: Site, shape: tuple[int, ...]) -> Affine | None:
-    with undisturbed(site.module):
+    with evaluating(site.module):
         layer, x = _sample(site, shape)
         shift = layer(0 * x).flatten(0, -2)[0]
         scale = layer(0 * x + 1).flatten(0, -2)[0] - shift
@@ -191,7 +191,7 @@ def outer_affine(site: Site, shape: tuple[int, ...]) -> Affine:
     if scale.eq(1).all() and not shift.any():
         raise Blocked("it has no gain or bias left to move")
     if site.behaviour is None:
-        with undisturbed(site.module):
+        with evaluating(site.module):
             layer, x = _sample(site, shape)
             x = torch.cat([x, 1e5 * x]) if x.dim() > 1 else 1e5 * x  # a clamp shows only far out
             tensors = named_tensors(layer.module)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normkit._model.detect.sites import Folded
 from normkit._model.detect.spec import apply_tail
-from normkit._model.detect.usage import sole_input
+from normkit._model.hooks import sole_input
 from normkit.errors import InputError
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._model.batches import examples, optional_examples
 from normkit._model.detect.sites import Site, find
-from normkit._model.detect.usage import around_forward
-from normkit._model.inputs import Example
-from normkit._model.select import Globs, Where, matching, obstruction, select
+from normkit._model.hooks import around_forward
+from normkit._model.select import Where, obstruction, outermost, select, select_modules
 from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.nn import Residual
@@ -36,7 +36,7 @@ def scale_by_depth(
     Args:
         model: Any module.
         example: Arguments on which to measure the change in output.
-        where: A glob over names, a kind, a predicate on a site, or a list of these.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         depth: Gives a site's ``l``. By default the blocks are the outermost numbered siblings
             that hold norms, such as ``layers.0`` and ``layers.1``.
 
@@ -45,10 +45,11 @@ def scale_by_depth(
         >>> scale_by_depth(model, where="*.0").details["3.0"]
         'scaled by 1 / sqrt(4)'
     """
+    example = optional_examples(model, example)
     found = find(model, example)
     sites, numbers = select(model, found, where), _block_numbers(found)
     with transaction(model) as (changes, journal):
-        baseline = None if example is None else Baseline(model, [Example.of(example)])
+        baseline = None if example is None else Baseline(model, example)
         for site in sites:
             block = numbers.get(site.name) if depth is None else check_int("A depth", depth(site))
             if site.functional:
@@ -70,7 +71,7 @@ def add_branch_norms(
     model: nn.Module,
     example: Any,
     *,
-    where: Globs,
+    where: Where,
     norm: str = "rmsnorm",
     **options: Any,
 ) -> Changes:
@@ -81,7 +82,8 @@ def add_branch_norms(
     Args:
         model: Any module.
         example: Arguments that take the model through the branches, which shows their widths.
-        where: Globs over module names. Choose what returns a branch before the stream is added.
+        where: The modules that return a branch before the residual stream is added, by a kind, a
+            glob over names, a class, a predicate, or a list of these.
         norm: A token norm's name.
         **options: For the new norms.
 
@@ -95,7 +97,8 @@ def add_branch_norms(
     catalog.check_options(method, options)
     if options.keys() & {"device", "dtype"}:
         raise OptionError("A new norm takes its branch's device and dtype. Move it afterwards.")
-    names, call = matching(model, where, "where", root=False), Example.of(example)
+    names = outermost(select_modules(model, where, root=False))
+    calls = examples(model, example)
     branches = {name: model.get_submodule(name) for name in names}
     widths: dict[str, set[int | None]] = {name: set() for name in branches}
 
@@ -107,8 +110,8 @@ def add_branch_norms(
     with transaction(model) as (changes, journal):
         for module in branches.values():
             edits.bypass_fast_path(journal, model, module)
-        with around_forward(branches.items(), lambda *_: None, note):
-            baseline = Baseline(model, [call])
+        with around_forward(branches.items(), after=note):
+            baseline = Baseline(model, calls)
         for name, module in branches.items():
             if reason := _unfit(module, widths[name]):
                 changes.skipped[name] = reason

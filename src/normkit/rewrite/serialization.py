@@ -17,9 +17,8 @@ from normkit import _hf, catalog
 from normkit._files import check_folder
 from normkit._model.detect.sites import UNFINISHED
 from normkit._model.detect.standin import own_class
-from normkit._model.inputs import summarize
+from normkit._model.inputs import summarize, unwrapped
 from normkit._model.undo import Journal
-from normkit._model.wrappers import unwrapped
 from normkit._storage import Format, file_digest
 from normkit.errors import FileError, NormkitError, RewriteError
 from normkit.nn.core.blend import Blend

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from normkit import catalog
+from normkit._model.batches import optional_examples
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import NormSpec, member
 from normkit._model.detect.standin import named_tensors
-from normkit._model.inputs import Example, relative_error, undisturbed
+from normkit._model.inputs import relative_error
 from normkit._model.select import Where, select, skip_reason
+from normkit._model.state import evaluating
 from normkit._model.undo import Journal
 from normkit.errors import OptionError, RewriteError
 from normkit.nn.vision.base import ChannelsFirst
@@ -47,7 +49,7 @@ def swap(
         to: A catalogue name, with any options, as in ``"dyt:alpha_init=0.8"``. Or a class, which
             is built as ``to(dim, **options)``. :func:`save` needs one of your own registered.
         example: Arguments on which to run the result, and to measure the change in its output.
-        where: A kind, a glob over names, a predicate on a site, or a list of these.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         **options: For the new layers. A function is called with each site to get its value.
 
     Example:
@@ -56,6 +58,7 @@ def swap(
         (True, SeeDNorm(8, eps=0.001))
     """
     method, options = targets.resolve(to, options)
+    example = optional_examples(model, example)
     sites = select(model, find(model, example), where)
     with transaction(model) as (changes, journal):
         chosen = []
@@ -71,7 +74,7 @@ def swap(
         for site, _ in chosen:
             # Ahead of the baseline, as the fast path also zeroes the output at padding.
             edits.bypass_fast_path(journal, model, site.module)
-        baseline = None if example is None else Baseline(model, [Example.of(example)])
+        baseline = None if example is None else Baseline(model, example)
         before = set(model.parameters())
 
         inexact = 0
@@ -276,7 +279,7 @@ def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool = Fa
 
 
 def _same_function(expected: "_Sample", new: nn.Module, axis: int) -> bool:
-    with undisturbed(new):
+    with evaluating(new):
         actual = [
             new.forward(x.movedim(expected.axis, axis)).movedim(axis, expected.axis)
             for x in expected.inputs
@@ -293,7 +296,7 @@ class _Sample:
         rank = 2 + getattr(site.module, "spatial_dims", 2)
         frame = site.behaviour or NormSpec("layer", sizes, site.axis, frozenset([rank]))
         self.axis = site.axis
-        with undisturbed(site.module):
+        with evaluating(site.module):
             x = torch.randn(frame.input_shape(max(*frame.ranks, 3)), device="cpu") + 1
             x = x.to(edits.typical_tensor(site.module, model))
             self.inputs = [x, x * 3e-3]

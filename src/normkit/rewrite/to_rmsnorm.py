@@ -34,8 +34,8 @@ def to_rmsnorm(
 
     Args:
         model: Any module.
-        example: A tensor, a tuple of arguments or a dict of keyword arguments.
-        where: A kind, a glob over names, a predicate on a site, or a list of these.
+        example: A batch in any form, such as a tensor or a dict of keyword arguments, or several.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         form: ``"inference"`` centres the weights once. ``"training"`` centres them in every
             forward pass, so that gradients stay equal too. ``"compressed"`` also folds the gains
             and drops the stream's last channel, which the others determine (Pre-CRMSNorm).

@@ -1,17 +1,17 @@
 """Starting each layer from the data that reaches it, in one forward pass."""
 
-import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from normkit.errors import InputError, NormkitError
+from normkit._model.batches import joined
+from normkit._model.hooks import around_forward
+from normkit._model.undo import Journal
 from normkit.functional.statistics import upcast
 from normkit.weights.matrices import SEPARATE_PROJECTIONS, Layout, Matrix
 from normkit.weights.selection import Chosen, holders, refusal
@@ -47,27 +47,6 @@ class Projection:
             self.bias.copy_((self.bias - mean) * factor)
 
 
-def run_example(model: nn.Module, example: Any) -> None:
-    """Call the model on a tensor, a tuple of arguments or a dict of keyword arguments."""
-    if not isinstance(example, Tensor | tuple | list | Mapping):
-        raise InputError(
-            "The example is a tensor, a tuple of arguments or a dict of keyword arguments, but got "
-            f"{type(example).__name__}. From a data loader, pass the inputs of one batch."
-        )
-    try:
-        if isinstance(example, Mapping):
-            model(**example)
-        else:
-            model(*example if isinstance(example, tuple) else [example])
-    except NormkitError:
-        raise
-    except Exception as error:  # the model is the user's, and may raise anything
-        raise InputError(
-            f"{type(model).__name__} fails on the example, and is unchanged. Pass a batch that it "
-            f"accepts. {type(error).__name__}: {error}"
-        ) from error
-
-
 def calibrate(
     model: nn.Module,
     chosen: Sequence[Chosen],
@@ -87,8 +66,8 @@ def calibrate(
     waiting = {(matrix.layer, matrix.key): matrix for matrix in free}
     draws: dict[Tensor, Tensor] = {}
 
-    def visit(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        for place, runs in _uses(layer, args, kwargs):
+    def visit(name: str, args: Any, kwargs: Any) -> None:
+        for place, runs in _uses(model.get_submodule(name), args, kwargs):
             matrix = waiting.pop(place, None)
             if matrix is None or matrix.weight in draws:
                 continue
@@ -101,11 +80,16 @@ def calibrate(
             for part, part_bias, run in zip(parts, biases, runs, strict=True):
                 correct(Projection(matrix, layout, part, part_bias, run))
 
-    with _restored_on_failure(free), _evaluating(model), contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if (module, "weight") in waiting or isinstance(module, nn.MultiheadAttention):
-                hooks.enter_context(module.register_forward_pre_hook(visit, with_kwargs=True))
-        run_example(model, example)
+    call = joined(model, example)
+    visited = [
+        (name, module)
+        for name, module in model.named_modules()
+        if (module, "weight") in waiting or isinstance(module, nn.MultiheadAttention)
+    ]
+    with Journal().undone_on_failure() as journal, around_forward(visited, visit):
+        for layer in {matrix.layer for matrix in free}:
+            journal.keep_values(layer)
+        call.run_or_explain(model, seeded=False)
         if missed := [str(matrix) for matrix in layouts if matrix.weight not in draws]:
             warnings.warn(
                 f"{len(missed)} weights keep their values: {', '.join(missed[:3])}. The example "
@@ -138,34 +122,3 @@ def _uses(
     yield (layer, "in_proj_weight"), runs
     yield from (((layer, key), [run]) for key, run in zip(SEPARATE_PROJECTIONS, runs, strict=True))
     yield (layer.out_proj, "weight"), [lambda: layer.forward(*args, **kwargs)[0]]
-
-
-@contextlib.contextmanager
-def _restored_on_failure(matrices: Sequence[Matrix]) -> Iterator[None]:
-    tensors = [t for matrix in matrices for t in (matrix.weight, matrix.bias) if t is not None]
-    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
-    try:
-        yield
-    except BaseException:
-        for tensor, values in saved:
-            tensor.data.copy_(values)
-        raise
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, without gradients, and without the shortcuts that bypass a layer or cache it."""
-    modes = {module: module.training for module in model.modules()}
-    fast, caches = torch.backends.mha.get_fastpath_enabled(), torch.is_autocast_cache_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    torch.set_autocast_cache_enabled(False)
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
-        torch.set_autocast_cache_enabled(caches)
-        for module, mode in modes.items():
-            module.training = mode

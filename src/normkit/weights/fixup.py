@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.inputs import check_model
 from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.weights.normalizer_free import ResidualBlock
-from normkit.weights.selection import check_module
 
 
 class Scalar(nn.Module):
@@ -141,7 +141,7 @@ def fixup_param_groups(
         >>> [(len(group["params"]), group["lr"]) for group in groups]
         [(2, 0.5), (5, 0.05)]
     """
-    check_module(model)
+    check_model(model)
     lr, factor = (
         check_float("lr", lr, above=0),
         check_float("scalar_factor", scalar_factor, above=0),

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from normkit._model.select import Where
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.parametrizing import Model
-from normkit.weights.selection import Where, choose_editable, refusal
+from normkit.weights.selection import choose_editable, refusal
 
 
 @register(
@@ -37,8 +38,8 @@ def lsuv(
 
     Args:
         module: A layer or a whole model. Its weights are replaced, and it is returned.
-        example: A batch: a tensor, a tuple of arguments or a dict of keyword arguments.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        example: A batch in any form. Several are joined into one.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         tol: A layer within this of the target is not scaled.
         center: Also move the output's overall mean to 0 through the bias, as the code does.
             Otherwise biases are zero.
@@ -80,7 +81,7 @@ def self_normalizing_init(module: Model, *, where: Where = None) -> Model:
 
     Args:
         module: A layer or a whole model. Its weights are replaced, and it is returned.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> round(self_normalizing_init(nn.Linear(100, 100)).weight.std().item(), 2)

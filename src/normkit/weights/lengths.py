@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.select import Where
 from normkit._options import check_float
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.calibration import Projection, calibrate
 from normkit.weights.matrices import Layout
 from normkit.weights.parametrizing import Model, RowParametrization, install
-from normkit.weights.selection import Where, choose_editable
+from normkit.weights.selection import choose_editable
 
 
 class LengthAndDirection(RowParametrization):
@@ -58,7 +59,7 @@ def weight_norm(
             the order of execution, each layer draws ``v`` from ``N(0, 0.05²)`` and sets ``g`` and
             its bias so that each channel has mean 0 and deviation ``init_scale`` on the batch. A
             layer without a bias is only scaled.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
@@ -99,7 +100,7 @@ def weight_conditioning(module: Model, *, where: Where = None, eps: float = 1e-1
 
     Args:
         module: A layer or a whole model. It is changed in place and returned.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> weight_conditioning(nn.Linear(8, 2)).weight.norm(dim=1).round(decimals=5).tolist()

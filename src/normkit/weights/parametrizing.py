@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit._model.select import Where
 from normkit._options import check_bool
 from normkit.errors import OptionError
 from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Layout, Matrix
-from normkit.weights.selection import Chosen, Where, choose, holders
+from normkit.weights.selection import Chosen, choose, holders
 
 Model = TypeVar("Model", bound=nn.Module)
 

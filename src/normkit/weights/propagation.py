@@ -1,18 +1,19 @@
 """The three measures of a signal propagation plot."""
 
 import copy
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from normkit._model.batches import joined
+from normkit._model.hooks import around_forward
+from normkit._model.inputs import check_model
+from normkit._model.select import Where, select_modules
 from normkit._options import check_float
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast
-from normkit.weights.calibration import run_example
 from normkit.weights.normalizer_free import NormalizerFreeBlock, ResidualBlock
-from normkit.weights.selection import Where, matching
 
 
 class Propagation(NamedTuple):
@@ -34,7 +35,8 @@ def signal_propagation(
     falls back at each projection. From arXiv:2101.08692. A copy runs, in the model's own mode.
 
     Args:
-        example: A tensor, a tuple of arguments or a dict of keyword arguments.
+        model: Any module.
+        example: A batch in any form. Several are joined into one.
         where: The blocks, if they are not normkit's. They return ``(batch, channels, ...)``, and
             ``branch_variance`` is that of their child ``branch``, if they have one.
         skip_gain: Stands in for each normalizer-free block's, whose start at 0 would hide the
@@ -46,26 +48,35 @@ def signal_propagation(
         [1.04]
     """
     gain = None if skip_gain is None else check_float("skip_gain", skip_gain)
-    model = copy.deepcopy(model)
-    blocks = matching(model, ResidualBlock if where is None else where)
+    check_model(model)
+    if where is None:
+        names = [name for name, block in model.named_modules() if isinstance(block, ResidualBlock)]
+    else:
+        names = select_modules(model, where)
+    call, model = joined(model, example), copy.deepcopy(model)
+    blocks = {name: model.get_submodule(name) for name in names}
+    branches = {
+        name: branch
+        for name, block in blocks.items()
+        if isinstance(branch := getattr(block, "branch", None), nn.Module)
+    }
     measured: list[Propagation] = []
-    branches: dict[str, float] = {}
+    variances: dict[str, float] = {}
 
-    def on_branch(name: str, branch: nn.Module, args: Any, output: Any) -> None:
-        branches[name] = _moments(name, output)[1]
+    def on_branch(name: str, output: Any) -> None:
+        variances[name] = _moments(name, output)[1]
 
-    def on_block(name: str, block: nn.Module, args: Any, output: Any) -> None:
-        measured.append(Propagation(name, *_moments(name, output), branches.pop(name, None)))
+    def on_block(name: str, output: Any) -> None:
+        measured.append(Propagation(name, *_moments(name, output), variances.pop(name, None)))
 
-    for name, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, NormalizerFreeBlock) and gain is not None:
             nn.init.constant_(module.skip_gain, gain)
-        if module in blocks:
-            module.register_forward_hook(functools.partial(on_block, name))
-            if isinstance(branch := getattr(module, "branch", None), nn.Module):
-                branch.register_forward_hook(functools.partial(on_branch, name))
-    with torch.no_grad():
-        run_example(model, example)
+    with (
+        around_forward(blocks.items(), after=on_block),
+        around_forward(branches.items(), after=on_branch),
+    ):
+        call.run_or_explain(model, training=model.training, seeded=False)
     if not measured:
         raise OptionError(
             f"The example ran no residual block of {type(model).__name__}. Name its blocks with "

@@ -1,16 +1,13 @@
 """Which layers a call acts on, and whether it can."""
 
-import fnmatch
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from normkit.errors import InputError, OptionError
+from normkit._model.inputs import DataError, check_model
+from normkit._model.select import Where, layer_sites, select
+from normkit.errors import OptionError
 from normkit.weights.matrices import TABLES, Layout, Matrix, matrices
-
-Selector: TypeAlias = str | type[nn.Module] | Callable[[str, nn.Module], bool]
-Where: TypeAlias = Selector | Iterable[Selector] | None
 
 
 class Chosen(NamedTuple):
@@ -18,57 +15,13 @@ class Chosen(NamedTuple):
     layout: Layout
 
 
-def check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"Expected a torch.nn.Module, but got {type(model).__name__}. Pass the layer or the "
-            "model, not its weight."
-        )
-
-
-def matching(model: nn.Module, where: Where) -> set[nn.Module]:
-    """Return the modules that match a glob over names, a class, a predicate, or any of several."""
-    check_module(model)
-    found: set[nn.Module] = set()
-    for selector in _selectors(where):
-        named = model.named_modules(remove_duplicate=False)
-        matches = {module for name, module in named if _matches(selector, name, module)}
-        if isinstance(selector, str) and not matches:  # most likely a slip of the pen
-            raise OptionError(
-                f"where={selector!r} matches no module. Use the names of model.named_modules()."
-            )
-        found |= matches
-    return found
-
-
-def _selectors(where: Where) -> Iterable[Selector]:
-    if where is None:
-        return [lambda name, module: True]
-    return where if isinstance(where, Iterable) and not isinstance(where, str) else [where]
-
-
-def _matches(selector: object, name: str, module: nn.Module) -> bool:
-    if isinstance(selector, str):
-        return fnmatch.fnmatchcase(name, selector)
-    if isinstance(selector, type):
-        return isinstance(module, selector)
-    if callable(selector) and not isinstance(selector, nn.Module):
-        return bool(selector(name, module))
-    raise OptionError(
-        "where takes a glob over names, a class or a function of (name, module), but got "
-        f"{type(selector).__name__}."
-    )
-
-
 def choose(model: nn.Module, where: Where) -> list[Chosen]:
     """Return the weights of the linear layers and convolutions that ``where`` picks."""
-    check_module(model)
-    picked: set[nn.Module] = set()
-    for selector in _selectors(where):
-        for module in matching(model, selector):
-            # A name or a class takes in what lies under it. A function is asked about each layer.
-            picked.update(module.modules() if isinstance(selector, str | type) else [module])
+    check_model(model)
     found = [Matrix("", model, "weight")] if isinstance(model, TABLES) else matrices(model)
+    layers = {matrix.layer for matrix in found}
+    names = [name for name, m in model.named_modules(remove_duplicate=False) if m in layers]
+    picked = {site.module for site in select(model, layer_sites(model, names), where)}
     chosen = [Chosen(m, layout) for m in found if m.layer in picked and (layout := m.layout)]
     if not chosen:
         among = "" if where is None else " among the layers that where= picks"
@@ -97,8 +50,8 @@ def holders(model: nn.Module) -> dict[Tensor, list[tuple[Any, str]]]:
     return held
 
 
-def refusal(matrix: Matrix, reason: str) -> InputError:
-    return InputError(f"{matrix} {reason}, or leave it out with where=. The model is unchanged.")
+def refusal(matrix: Matrix, reason: str) -> DataError:
+    return DataError(f"{matrix} {reason}, or leave it out with where=. The model is unchanged.")
 
 
 def _obstruction(matrix: Matrix) -> str:

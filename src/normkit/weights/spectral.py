@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from normkit._model.select import Where
 from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.matrices import Layout
 from normkit.weights.parametrizing import Model, RowParametrization, install
-from normkit.weights.selection import Where, choose_editable
+from normkit.weights.selection import choose_editable
 
 _WARM_UP = 15
 
@@ -69,7 +70,7 @@ def spectral_norm(
 
     Args:
         module: A layer or a whole model. It is changed in place and returned.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
 
     Example:
         >>> round(torch.linalg.matrix_norm(spectral_norm(nn.Linear(8, 4)).weight, 2).item(), 2)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from normkit._model.select import Where
 from normkit._options import check_bool, check_float
 from normkit.catalog import register
 from normkit.errors import unknown
@@ -10,7 +11,7 @@ from normkit.functional.statistics import centre
 from normkit.weights.gains import Activation, activation_gain
 from normkit.weights.matrices import Layout, Matrix
 from normkit.weights.parametrizing import Model, RowParametrization, install
-from normkit.weights.selection import Where, choose_editable, refusal
+from normkit.weights.selection import choose_editable, refusal
 
 
 class Standardized(RowParametrization):
@@ -71,7 +72,7 @@ def weight_standardization(
 
     Args:
         module: A layer or a whole model. It is changed in place and returned.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         unbiased: Divide the variance by ``n - 1``, as both of the authors' repositories do.
         eps_outside: Divide by ``sqrt(var) + eps``, as the first of them does.
 
@@ -112,7 +113,7 @@ def scaled_weight_standardization(
 
     Args:
         module: A layer or a whole model. It is changed in place and returned.
-        where: A glob over names, a class, a function of ``(name, module)``, or a list of them.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
         activation: The one *before* the layer, whose :func:`activation_gain` is ``gamma``. Leave it
             out if the activation's output is scaled already.
         form: ``"timm"`` divides by ``sqrt(fan_in * (var + eps))``, and was checked against timm's

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from normkit._model.detect import rounding
 from normkit._model.detect.spec import ACTIVATIONS, EpsPlace, NormSpec, Statistic, member
 from normkit._model.detect.standin import attempt, attributes, named_tensors, randomize, stand_in
-from normkit._model.inputs import undisturbed
+from normkit._model.state import evaluating
 from normkit.functional import use_backend
 
 _TOLERANCE = 2e-5
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
 def probe(module: nn.Module, seen_shape: Sequence[int] | None = None) -> Verdict:
     """Describe a module's function. ``seen_shape`` is that of a real input, if one is known."""
     with (
-        undisturbed(nn.Module()),
+        evaluating(nn.Module()),
         use_backend("reference"),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),

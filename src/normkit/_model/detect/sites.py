@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normkit import catalog
+from normkit._model.batches import examples
 from normkit._model.detect.probing import Verdict, probe
 from normkit._model.detect.spec import NormSpec
 from normkit._model.detect.standin import fingerprint, named_tensors, own_class
 from normkit._model.detect.usage import Usage, Watch
-from normkit._model.inputs import Example
-from normkit._model.wrappers import check_model
-from normkit.nn.core.blend import Blend
-from normkit.nn.vision.base import ChannelsFirst
+from normkit._model.inputs import check_model
 from normkit.report import terminal
 from normkit.report.table import Table
 
@@ -122,7 +120,7 @@ def find(model: nn.Module, example: Any = None) -> Sites:
 
     Args:
         model: Any module. It is left as it was.
-        example: A tensor, a tuple of arguments or a dict of keyword arguments. It shows how each
+        example: A batch in any form, or several. It shows how each
             norm is really called, the width of weightless ones, and norms called as functions.
 
     Example:
@@ -131,7 +129,7 @@ def find(model: nn.Module, example: Any = None) -> Sites:
         [('1', 'layernorm', 8, 0.001)]
     """
     check_model(model)
-    watch = None if example is None else Watch(model, Example.of(example))
+    watch = None if example is None else Watch(model, examples(model, example))
     sites = Sites(_Search(model, watch.usage if watch else {}).below("", model))
     scopes = [site.name for site in sites]
     scopes += [
@@ -151,7 +149,7 @@ def findable() -> list[catalog.Method]:
     """Return the norms, and those conditional layers and heads that normalize their input."""
 
     def normalizes(build: Any) -> bool:
-        is_map = isinstance(build, type) and issubclass(build, ChannelsFirst)
+        is_map = getattr(build, "takes_feature_maps", False)
         return is_map or bool(_NORM_LIKE.search(getattr(build, "__name__", "")))
 
     return [
@@ -180,8 +178,8 @@ class _Search:
         if module in self._visited or isinstance(module, Folded | ParametrizationList):
             return
         self._visited.add(module)
-        if isinstance(module, Blend):
-            yield Site(name, module, "unknown", module.dim, reason=UNFINISHED)
+        if getattr(module, "is_blend", False):
+            yield Site(name, module, "unknown", getattr(module, "dim", None), reason=UNFINISHED)
             return
         site = self._identify(name, module)
         if site is not None and site.kind != "unknown":
@@ -202,7 +200,7 @@ class _Search:
         method = self._registered.get(kind)
         if method and method.name not in _PROBED_KINDS and not from_torch(kind):
             over_tokens = method.family in ("token", "conditional", "head")
-            is_map = isinstance(module, ChannelsFirst) or not over_tokens
+            is_map = getattr(module, "takes_feature_maps", False) or not over_tokens
             axis = 1 if is_map or getattr(module, "axis", None) == 1 else -1
             dim, eps = getattr(module, "dim", None), getattr(module, "eps", None)
             shapes = self._usage.get(name, Usage()).shapes

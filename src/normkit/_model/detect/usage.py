@@ -1,15 +1,15 @@
 """What one forward pass shows about norms: how modules are called, and functional calls."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from normkit._model.hooks import around_forward, sole_input
 from normkit._model.inputs import Example
 
 _FUNCTIONS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
@@ -33,45 +33,17 @@ class FunctionCall(NamedTuple):
     eps: float | None
 
 
-def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Return a call's one argument that is not None, if it is a tensor."""
-    given = [value for value in (*args, *kwargs.values()) if value is not None]
-    return given[0] if len(given) == 1 and isinstance(given[0], Tensor) else None
-
-
-@contextlib.contextmanager
-def around_forward(
-    modules: Iterable[tuple[str, nn.Module]],
-    before: Callable[[str, tuple[Any, ...], dict[str, Any]], None],
-    after: Callable[[str, Any], None],
-) -> Iterator[None]:
-    """Call back just before and after each ``forward``, inside any hooks that it already has."""
-    with contextlib.ExitStack() as stack:
-        for name, module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-
-            def entering(_: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
-                before(name, args, kwargs)
-
-            def leaving(_: nn.Module, args: Any, output: Any, name: str = name) -> None:
-                after(name, output)
-
-            stack.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(leaving, prepend=True))
-        yield
-
-
 class Watch(TorchFunctionMode):
-    """Runs the example once and keeps what it saw."""
+    """Runs each example once and keeps what it saw."""
 
-    def __init__(self, model: nn.Module, example: Example) -> None:
+    def __init__(self, model: nn.Module, examples: Iterable[Example]) -> None:
         super().__init__()
         self.usage: dict[str, Usage] = {}
         self.function_calls: list[FunctionCall] = []
         self._running = [""]
         with around_forward(model.named_modules(), self._enter, self._leave), self:
-            example.run_or_explain(model)
+            for example in examples:
+                example.run_or_explain(model)
 
     def _enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running.append(name)

@@ -1,8 +1,7 @@
 """Recording a real forward pass into a :class:`Graph`."""
 
 import bisect
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from normkit._model.detect.usage import around_forward
+from normkit._model.hooks import around_forward
 from normkit._model.inputs import Example, tensors_in
 from normkit._model.trace.graph import Call, Graph, Node, Ref, Value
 from normkit.functional import use_backend
@@ -35,21 +34,10 @@ def record(
     with (
         around_forward(model.named_modules(), recorder.enter, recorder.leave),
         use_backend("reference"),
-        projections_in_sight(),
     ):
         outputs = example.run_or_explain(model, training=training, under=recorder)
     for tensor in outputs:
         recorder.ref(tensor).value.returned = True
-
-
-@contextlib.contextmanager
-def projections_in_sight() -> Iterator[None]:
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def _is_plain(tensor: Tensor) -> bool:

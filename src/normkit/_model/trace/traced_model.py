@@ -11,20 +11,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normkit._model.batches import examples
 from normkit._model.detect.sites import HAS_LAYERS, Site, find, within
-from normkit._model.inputs import Example
+from normkit._model.masks import takes_token_mask
 from normkit._model.select import obstruction, skip_reason
 from normkit._model.trace.graph import Blocked, Graph, Node
 from normkit._model.trace.linears import Owners
 from normkit._model.trace.recording import record
 from normkit._model.trace.variations import variations
-from normkit.nn.core.running import RunningNorm
 
 
 class TracedModel:
     def __init__(self, model: nn.Module, example: Any, *, training: bool = False) -> None:
-        given = Example.of(example)
-        self.model, self.sites = model, find(model, given)
+        given, *further = examples(model, example)
+        self.model, self.sites = model, find(model, [given, *further])
         self.graph = Graph()
         self.by_name = {
             site.name: site
@@ -35,8 +35,8 @@ class TracedModel:
         called = [model.get_submodule(name) for name in self.graph.calls]
         tables = any(isinstance(m, nn.Embedding) and m not in called for m in model.modules())
         others = variations(model, given, called, self._stream_shapes(), seek_tables=tables)
-        self.examples = [given, *others]
-        for other in others:
+        self.examples = [given, *further, *others]
+        for other in self.examples[1:]:
             record(self.graph, model, other, self.by_name)
         if training:
             record(self.graph, model, given, self.by_name, training=True)
@@ -64,7 +64,7 @@ class TracedModel:
             raise Blocked("the example does not call it")
         if not site.name:
             raise Blocked("it is the model itself")
-        counts = (1, 2) if isinstance(site.module, RunningNorm) else (1,)  # eval ignores a mask
+        counts = (1, 2) if takes_token_mask(site.module) else (1,)  # eval ignores a mask
         if any(len(node.args["inputs"]) not in counts or len(node.outputs) != 1 for node in nodes):
             raise Blocked("it is called with more than its input")
         if any(not node.args["inputs"][0].shape for node in nodes):

@@ -7,20 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._model.batches import batches, padding_of
+from normkit._model.batches import examples, joined
 from normkit._model.detect.sites import Site, find
-from normkit._model.detect.usage import around_forward
+from normkit._model.hooks import StopForward, around_forward, in_call_order
 from normkit._model.inputs import Example, tensors_in
-from normkit._model.moments import StopForward
-from normkit._model.select import Globs, Where, matching, select
-from normkit._model.trace.recording import projections_in_sight
+from normkit._model.select import Where, outermost, select, select_modules
 from normkit._options import check_bool, check_int
-from normkit.adapt.blocks import in_call_order
-from normkit.adapt.choosing import sift
 from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import unavailable
 from normkit.adapt.freeze import freeze_all_but
-from normkit.adapt.undoing import Adaptation
+from normkit.adapt.undoing import Adaptation, sift
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast
@@ -95,10 +91,10 @@ class _Keys:
             outputs.extend(tensors_in(output))
             raise StopForward
 
-        hook = around_forward([("", self._source)], lambda *_: None, leaving)
+        hook = around_forward([("", self._source)], after=leaving)
         try:
             self._tell(pretrained=True)
-            with hook, projections_in_sight(), contextlib.suppress(StopForward):
+            with hook, contextlib.suppress(StopForward):
                 example.run_or_explain(model)
         finally:
             self._tell(pretrained=False)
@@ -108,7 +104,7 @@ class _Keys:
             )
         x = upcast(outputs[0])
         x = x.movedim(self._axis or (1 if x.dim() > 3 else -1), -1)
-        x, real = x.reshape(len(x), -1, x.size(-1)), padding_of(example)
+        x, real = x.reshape(len(x), -1, x.size(-1)), example.padding(model)
         if real is None or real.shape != x.shape[:2]:
             return x.mean(1)
         return x.where(real[..., None], 0).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
@@ -160,7 +156,7 @@ class PerTask(Adaptation):
         self._require_active()
         if self._keys is None:
             raise OptionError("There are no keys to infer a task by. Begin with keys=True.")
-        return self._keys.similarities(self._model, batches(self._model, batch)[0]).argmax(1)
+        return self._keys.similarities(self._model, joined(self._model, batch)).argmax(1)
 
 
 @register(
@@ -176,8 +172,8 @@ def per_task_norms(
     *,
     keys: bool = True,
     scaled_keys: bool = False,
-    features: str | None = None,
-    also: Globs = (),
+    features: Where = None,
+    also: Where = (),
     where: Where = None,
 ) -> PerTask:
     """Freeze a model, and give each task its own copy of the norms' parameters.
@@ -198,7 +194,7 @@ def per_task_norms(
         scaled_keys: Each task also learns a vector that multiplies ``f``.
         features: The name of the module whose output, averaged over positions, is ``f``. By
             default the last adapted norm. The paper takes the class token.
-        also: Globs over the names of modules that all tasks train, such as a head.
+        also: Where over the names of modules that all tasks train, such as a head.
         where: Which norms to adapt, as for :func:`normkit.swap`.
 
     Example:
@@ -212,7 +208,7 @@ def per_task_norms(
     num_tasks, keys = check_int("num_tasks", num_tasks), check_bool("keys", keys)
     if not keys and (check_bool("scaled_keys", scaled_keys) or features is not None):
         raise OptionError("scaled_keys and features are options of the keys, so set keys=True.")
-    first = batches(model, example)[0]
+    first = examples(model, example)[0]
     chosen = select(model, find(model, first), where)
     sites, skipped = sift(chosen, _obstacle, "norm with parameters to train")
     batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
@@ -248,11 +244,13 @@ def _obstacle(site: Site) -> str:
 
 
 def _source(
-    model: nn.Module, sites: Sequence[Site], features: str | None, example: Example
+    model: nn.Module, sites: Sequence[Site], features: Where, example: Example
 ) -> tuple[nn.Module, int | None]:
     """Return the module that makes the features, and their channels' axis if that is known."""
     axes = {site.name: site.axis for site in sites}
-    names = list(axes) if features is None else matching(model, features, "features")
+    names = (
+        list(axes) if features is None else outermost(select_modules(model, features, "features"))
+    )
     called = in_call_order(model, names, example)
     if not called:
         raise InputError(f"The example does not reach {names[-1]!r}, so it gives no features.")

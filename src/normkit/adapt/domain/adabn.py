@@ -15,9 +15,8 @@ from normkit._model.moments import Observer, measure
 from normkit._model.select import Where, obstruction, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool, check_fraction
-from normkit.adapt.choosing import nothing_to_adapt, sift
 from normkit.adapt.forward_override import unavailable
-from normkit.adapt.undoing import keep_values
+from normkit.adapt.undoing import nothing_to_adapt, sift
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.nn.core.running import RunningNorm
@@ -53,8 +52,8 @@ def adabn(
     Args:
         model: Any module.
         data: One batch, or a list, DataLoader or generator of them. A batch is a tensor, a tuple
-            of arguments, an ``(input, label)`` pair, or a dict of keyword arguments, whose
-            ``attention_mask`` keeps padding out.
+            of arguments, an ``(input, label)`` pair, or a dict of keyword arguments. A padding
+            mask among them keeps padding out.
         source_weight: The old mean's and variance's share of the new ones.
         exact: Pass the data once for each norm, so that each sees the final statistics of those
             before it. The result is then that of one large batch, whatever the data's order.
@@ -144,6 +143,10 @@ class _Estimate(Observer):
         return square, torch.zeros_like(square)
 
     def correct(self, x: Tensor) -> Tensor:
+        self.store()
+        return x
+
+    def store(self) -> None:
         for key, values in ((self._holder.mean, self.mean), (self._holder.variance, self.variance)):
             if key:
                 source = self._source[key]
@@ -151,7 +154,6 @@ class _Estimate(Observer):
                 if self._source_weight:  # or else NaN in the old statistics would survive
                     values = values.lerp(source.double(), self._source_weight)
                 member(self._holder.module, key).data.copy_(values)
-        return x
 
 
 def recalibrate(
@@ -166,11 +168,13 @@ def recalibrate(
     progress: bool,
 ) -> None:
     holders = {site.name: list(holders_in(site)) for site in sites}
-    gauges = {}
+    observers = {}
     for holder in (holder for own in holders.values() for holder in own):
-        keep_values(journal, holder.module, holder.keys)
-        gauges[holder.name] = _Estimate(holder, source_weight)
-    reached = set(measure(model, gauges, examples, exact=exact, progress=progress))
+        journal.keep_values(holder.module, holder.keys)
+        observers[holder.name] = _Estimate(holder, source_weight)
+    reached = set(measure(model, observers, examples, exact=exact, progress=progress))
+    for name in reached:  # each pass has left the buffers as it found them
+        observers[name].store()
     for name, own in holders.items():
         if not any(holder.name in reached for holder in own):
             changes.skipped[name] = "the data does not reach it"

@@ -12,9 +12,8 @@ from normkit._model.detect.spec import member
 from normkit._model.select import Where, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool
-from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import WANTED, holders_in, recalibrate, without_statistics
-from normkit.adapt.undoing import Adaptation, keep_values
+from normkit.adapt.undoing import Adaptation, sift
 from normkit.errors import InputError, OptionError, RewriteError, unknown
 from normkit.rewrite.changes import Changes, transaction
 
@@ -46,7 +45,7 @@ class Domains(Adaptation):
         with transaction(model) as (changes, journal):
             changes.skipped = skipped
             for holder in self._holders:
-                keep_values(journal, holder.module, holder.keys)
+                journal.keep_values(holder.module, holder.keys)
             for site in self._sites:
                 changes._add(site.name, "one set of statistics a domain")
         super().__init__(model, changes)

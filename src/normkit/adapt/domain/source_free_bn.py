@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from normkit._model.batches import batches
 from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
-from normkit._model.select import Globs, Where, select
+from normkit._model.select import Where, select
 from normkit._options import check_bool, check_float, check_int
-from normkit.adapt.choosing import sift
 from normkit.adapt.domain.adabn import recalibrate
 from normkit.adapt.domain.alpha_bn import log_probabilities
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.adapt.freeze import freeze_all_but
-from normkit.adapt.undoing import Adaptation, keep_values
+from normkit.adapt.undoing import Adaptation, sift
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.functional.statistics import upcast
@@ -133,7 +132,7 @@ def source_free_bn(
     steps: int,
     time_constant: float = 1.0,
     entropy_weight: float = 10.0,
-    also: Globs = (),
+    also: Where = (),
     where: Where = None,
 ) -> SourceFree:
     """Adapt to unlabelled data, with the BatchNorms' gains and biases tied to their old values.
@@ -153,7 +152,7 @@ def source_free_bn(
         steps: Over these optimizer steps, the weight of ``entropy_loss`` falls in a line to 0.
         time_constant: In optimizer steps.
         entropy_weight: At the first step.
-        also: Globs over the names of other modules to train. ``"*"`` is the whole model.
+        also: Where over the names of other modules to train. ``"*"`` is the whole model.
         where: Which norms to adapt, as for :func:`normkit.swap`.
 
     Example:
@@ -177,7 +176,7 @@ def source_free_bn(
     with transaction(model) as (changes, journal):
         changes.skipped = skipped
         for site in sites:
-            keep_values(journal, site.module)
+            journal.keep_values(site.module)
         own = (parameter for site in sites for parameter in site.module.parameters())
         summary = freeze_all_but(journal, model, own, also)
         for site in sites:

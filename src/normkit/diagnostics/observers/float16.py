@@ -5,7 +5,7 @@ from torch import nn
 
 from normkit._model.detect.sites import Site
 from normkit._model.detect.standin import attempt, stand_in
-from normkit._model.inputs import undisturbed
+from normkit._model.state import evaluating
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -15,7 +15,7 @@ def squares_overflow(site: Site, peak: float | None) -> bool:
     behaviour = site.behaviour
     if not behaviour or not behaviour.rounding or peak is None or not peak**2 > FLOAT16_MAX:
         return False
-    with undisturbed(nn.Module()), torch.autocast("cpu", enabled=False):
+    with evaluating(nn.Module()), torch.autocast("cpu", enabled=False):
         x = torch.randn(behaviour.input_shape(max(behaviour.ranks), batch=1), device="cpu").half()
         x.view(-1)[0] = min(peak, FLOAT16_MAX / 2)
         half = attempt(stand_in(site.module, torch.float16), x)

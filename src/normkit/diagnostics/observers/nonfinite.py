@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normkit._model.detect.usage import around_forward
+from normkit._model.hooks import around_forward
 from normkit._model.inputs import tensors_in
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.statistics.signal import Row

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from normkit._model.inputs import undisturbed
+from normkit._model.state import evaluating
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.diagnostics.statistics.signal import Row
@@ -16,7 +16,7 @@ from normkit.rewrite.to_rmsnorm import not_layer_norm
 def possible_rewrites(survey: TracedModel) -> dict[str, Row]:
     """Plan both rewrites for the model in eval mode, and carry out neither."""
     folds = Changes()
-    with undisturbed(survey.model):
+    with evaluating(survey.model):
         sites = [site for site in survey.sites if centring.is_layer_norm(site) or site.functional]
         plan = centring.plan(survey, sites, scales_allowed=True)
         with contextlib.suppress(_Planned):

@@ -8,7 +8,7 @@ from torch import Tensor, distributed, nn
 
 from normkit import catalog
 from normkit._model.inputs import summarize
-from normkit._model.state import left_as_found
+from normkit._model.state import preserved
 from normkit._variant import Variant
 from normkit.errors import NormkitError, OptionError
 from normkit.functional.ranks import gathered
@@ -132,7 +132,7 @@ def _sees_the_future(trainer: Trainer, model: nn.Module, tokens: Tensor) -> bool
     early = []
     for batch in (tokens, altered):
         torch.manual_seed(0)
-        with torch.no_grad(), left_as_found(model):  # as state may move
+        with torch.no_grad(), preserved(model):  # as state may move
             early.append(model(batch)[0, :half])
     is_same = torch.allclose(early[0], early[1], rtol=1e-4, atol=1e-5, equal_nan=True)
     return trainer.team.any(leads and not is_same)

@@ -30,6 +30,7 @@ class Blend(RunningNorm):
         auxiliary_weight: Of a loss that pulls the tokens' deviations together.
     """
 
+    is_blend = True  # tells find() not to look inside
     steps_taken: Tensor
     deviation: Tensor
 

@@ -46,6 +46,11 @@ class RunningNorm(StatefulNorm):
         self._surroundings = _Surroundings()
         self._shares: dict[str, float] = {}
 
+    @property
+    def token_mask(self) -> Tensor | None:
+        """The mask of the innermost :func:`token_mask` around this layer."""
+        return self._surroundings.mask
+
     def in_training(self, rows: Tensor, this: Pass) -> Tensor:
         raise NotImplementedError
 

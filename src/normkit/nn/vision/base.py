@@ -32,6 +32,7 @@ class ChannelsFirst(Stateful):
     ``torch.nn.BatchNorm2d``, they are each process's own.
     """
 
+    takes_feature_maps = True  # tells find() that the channels are on axis 1
     running_mean: Tensor
     running_var: Tensor
 
