@@ -28,6 +28,8 @@ _PROBED_KINDS = ("layernorm", "rmsnorm", "batchnorm", "groupnorm", "instancenorm
 # A name never decides what a module is. It only earns one that was not recognized a mention.
 _NORM_LIKE = re.compile(r"norm(?!al(?!iz))|(?-i:GRN)", re.IGNORECASE)
 
+_TORCH_VERDICTS: dict[Hashable, Verdict] = {}
+
 
 class Folded(nn.Identity):
     """Stands where a norm was folded away, and returns its input."""
@@ -234,10 +236,13 @@ class _Search:
 
     def _probe(self, module: nn.Module, usage: Usage | None) -> Verdict:
         seen = usage.shapes[0] if usage and usage.shapes and not named_tensors(module) else None
-        key = (fingerprint(module), seen)
-        if key not in self._verdicts:
-            self._verdicts[key] = probe(module, seen)
-        return self._verdicts[key]
+        kind = own_class(module)
+        key = (fingerprint(module), seen, kind.forward, torch.get_default_dtype())
+        # torch's own norms follow from their settings. Any other may read a global switch.
+        verdicts = _TORCH_VERDICTS if from_torch(kind) and not module._modules else self._verdicts
+        if key not in verdicts:
+            verdicts[key] = probe(module, seen)
+        return verdicts[key]
 
 
 def from_torch(kind: type) -> bool:
