@@ -22,12 +22,12 @@ class Net(nn.Module):
         self.stem, self.batch = nn.Linear(WIDTH, 8), nn.BatchNorm1d(8)
         self.body = nn.Sequential(nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
         self.blocks = nn.Sequential(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)))
-        self.last = nn.Sequential(nn.RMSNorm(8), nn.Linear(8, 3), nn.InstanceNorm1d(1))
+        self.last = nn.Sequential(nn.RMSNorm(8), nn.Linear(8, 3))
         for parameter in self.parameters():
             parameter.data += 0.1 * torch.randn_like(parameter)
 
     def forward(self, x, mask=None):
-        return self.last[:2](self.blocks(self.body(self.batch(self.stem(x)))))
+        return self.last(self.blocks(self.body(self.batch(self.stem(x)))))
 
 
 def coarse(module):
@@ -138,6 +138,10 @@ def samples():
     return x, torch.randint(3, (16,), generator=generator)
 
 
+def loader(dataset):
+    return DataLoader(dataset, batch_size=8, generator=torch.Generator())
+
+
 FORMS = {
     "tuple of arguments": lambda x, y: (x,),
     "dict": lambda x, y: {"x": x},
@@ -145,8 +149,8 @@ FORMS = {
     "a loader's batch": lambda x, y: [x, y],
     "a loader's batch with a float target": lambda x, y: [x, y[:, None].float()],
     "a loader's batch with a dict": lambda x, y: [{"x": x}, y],
-    "loader": lambda x, y: DataLoader(TensorDataset(x, y), batch_size=8),
-    "loader of dicts": lambda x, y: DataLoader([{"x": row, "label": 0} for row in x], batch_size=8),
+    "loader": lambda x, y: loader(TensorDataset(x, y)),
+    "loader of dicts": lambda x, y: loader([{"x": row, "label": 0} for row in x]),
     "list of tensors": lambda x, y: [x[:8].clone(), x[8:].clone()],
     "list of pairs": lambda x, y: [[x[:8], y[:8]], [x[8:], y[8:]]],
     "tuple of dicts": lambda x, y: ({"x": x[:8]}, {"x": x[8:]}),
@@ -215,7 +219,7 @@ def test_every_form_of_where_picks_the_same(function):
 @taking("where")
 @pytest.mark.parametrize("where", [nn.GELU, "no.such.name", 3, int, lambda a, b, c: True])
 def test_a_where_that_picks_nothing_or_is_no_selector_is_refused(function, where):
-    with pytest.raises(normkit.errors.OptionError, match="where="):
+    with pytest.raises(normkit.errors.OptionError, match="where"):
         outcome(function, samples()[0], where=where)
 
 
@@ -225,8 +229,7 @@ def test_a_class_picks_its_own_norms_and_those_under_it():
 
     assert swapped(nn.LayerNorm) == ["blocks.0.0"]
     assert swapped([nn.RMSNorm, "layer_norm"]) == ["blocks.0.0", "last.0"]
-    model = Net()
-    assert normkit.swap(model, "dyt", where=model.blocks).changed == ["blocks.0.0"]
+    assert swapped(nn.Sequential) == ["blocks.0.0", "last.0"]
 
 
 def test_the_name_of_a_module_wins_over_a_loose_kind():

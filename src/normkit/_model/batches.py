@@ -136,21 +136,19 @@ def _is_one_batch(
     if isinstance(first, Example):
         return False
     is_container = isinstance(first, Mapping | list | tuple)
-    if not rest:
-        return is_tuple and not (is_container and _could_be_batch(model, first, None))
+    if not rest:  # a container inside a tuple may be one argument, as a detector's images are
+        return is_tuple and not (is_container and _outputs(model, items) is None)
     if signature.required > 1 and not is_container:
         return True
     if is_tuple and signature.accepts(len(items)) and len({*map(_structure, items)}) > 1:
         return True
-    alike = [
-        not _belongs_to(first, item, signature.name(index)) and _could_be_batch(model, item, first)
-        for index, item in enumerate(rest, 1)
-    ]
-    if not all(alike):
-        # A list with some batches and some other things fails later, at the first of the latter.
-        return is_tuple or not any(alike)
     if loss and _reads_targets(model, items, loss):
         return True
+    others = [x for i, x in enumerate(rest, 1) if not _belongs_to(first, x, signature.name(i))]
+    alike = [_could_be_batch(model, item, first) for item in others]
+    if len(others) < len(rest) or not all(alike):
+        # Any other list is batches of which one has a fault, and fails when that one is reached.
+        return is_tuple or (not any(alike) and all(_is_target(model, y, first) for y in others))
     if _are_slices(items):
         return False
     if is_tuple and signature.accepts(len(items)):
@@ -182,12 +180,18 @@ def _could_be_batch(model: nn.Module, item: Any, first: Any) -> bool:
             return True
         if item.dim() < 2:  # labels, although an embedding would take them
             return False
-        # A target has a row for each sample. Anything else is at best a batch with a fault.
-        if _structure(item) == _structure(first) and first.size(0) != item.size(0):
-            return first.size(1) != item.size(1) or first.size(-1) == item.size(-1)
     elif isinstance(item, Mapping | list | tuple) and _structure(item) == _structure(first):
         return True
     return _outputs(model, item) is not None
+
+
+def _is_target(model: nn.Module, y: Any, x: Any) -> bool:
+    """Whether ``y`` has a row for each sample and, if it resembles ``x``, fits the output."""
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and y.dim()):
+        return True
+    if _structure(y) == _structure(x) and y.shape[1:] != (1,):
+        return any(output.shape[1:] == y.shape[1:] for output in _outputs(model, x) or ())
+    return len(y) == x.size(0) or (x.dim() > 2 and len(y) == x.size(1))  # as with batch_first=False
 
 
 def _belongs_to(x: Any, item: Any, parameter: str) -> bool:

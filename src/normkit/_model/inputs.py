@@ -138,9 +138,7 @@ class Example:
             return batch
         if batch is None or isinstance(batch, str | bytes | np.ndarray):
             found = "None" if batch is None else f"a {type(batch).__name__}"
-            raise DataError(
-                f"This needs an example of the model's input, and got {found}. Give {_FORMS}."
-            )
+            raise DataError(f"The example is {found}. Give {_FORMS}.")
         signature = Signature(model)
         if isinstance(batch, list) or (
             isinstance(batch, tuple) and not signature.accepts(len(batch))

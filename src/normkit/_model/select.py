@@ -12,7 +12,7 @@ from normkit._model.detect.sites import Site, find, findable
 from normkit.errors import OptionError, plain_name, unknown
 
 Selector: TypeAlias = (
-    str | type[nn.Module] | nn.Module | Callable[[Site], bool] | Callable[[str, nn.Module], bool]
+    str | type[nn.Module] | Callable[[Site], bool] | Callable[[str, nn.Module], bool]
 )
 Where: TypeAlias = Selector | Iterable[Selector] | None
 
@@ -20,14 +20,15 @@ _LAYER_KINDS = {"linear": nn.Linear, "conv": nn.modules.conv._ConvNd, "embedding
 _FORMS = "a kind, a glob over names, a class, a predicate, or a list of these"
 
 
-def select(model: nn.Module, sites: Iterable[Site], where: Where) -> list[Site]:
+def select(model: nn.Module, sites: Iterable[Site], where: Where, what: str = "norm") -> list[Site]:
     """Return the sites that ``where`` picks. A name or a class takes in all that lies under it.
 
     Args:
         model: The model that the sites are in.
         sites: The candidates, from ``find`` or :func:`layer_sites`.
-        where: A kind, a glob over names, a class, a module, a predicate on a site or on
+        where: A kind, a glob over names, a class, a predicate on a site or on
             ``(name, module)``, or a list of these. None picks all.
+        what: What the sites are, for an error.
     """
     sites = list(sites)
     if where is None:
@@ -38,8 +39,8 @@ def select(model: nn.Module, sites: Iterable[Site], where: Where) -> list[Site]:
     if not chosen and (classes := [one.__name__ for one in wanted if isinstance(one, type)]):
         present = ", ".join(sorted({type(site.module).__name__ for site in sites})) or "none"
         raise OptionError(
-            f"where= picks nothing to act on: no {' or '.join(classes)} in the model is or holds "
-            f"a layer that this call can change. The classes of those are: {present}."
+            f"where= picks no {what}: none is, or lies in, a {' or '.join(classes)}. Their classes "
+            f"are: {present}."
         )
     return chosen
 
@@ -118,8 +119,6 @@ def _test(
                 )
     elif isinstance(selector, type) and issubclass(selector, nn.Module):
         named = [module for module in modules.values() if isinstance(module, selector)]
-    elif isinstance(selector, nn.Module):
-        named = [selector]
     else:
         return _predicate(selector, option)
     picked = {inner for m in named for inner in m.modules()} if nested else set(named)
@@ -136,12 +135,12 @@ def _predicate(selector: Any, option: str) -> Callable[[Site], bool]:
             return count == 1
         return True
 
-    if not isinstance(selector, type) and takes(1):
+    if not isinstance(selector, type | nn.Module) and takes(1):
         return selector
-    if not isinstance(selector, type) and takes(2):
+    if not isinstance(selector, type | nn.Module) and takes(2):
         return lambda site: selector(site.name, site.module)
     raise OptionError(
-        f"{option}= takes {_FORMS}, but got {selector!r}. A class is a torch.nn.Module's, and a "
+        f"{option} takes {_FORMS}, but got {selector!r:.60}. A class is a torch.nn.Module's, and a "
         "predicate takes a site or (name, module)."
     )
 

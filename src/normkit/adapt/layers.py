@@ -44,7 +44,7 @@ def linear_layers(
         if as_linear(node) or (has_weight and node.op in ("mm", "addmm", "convolution")):
             products.setdefault(node.module, []).append(node)
     found, skipped = {}, {}
-    for site in select(model, layer_sites(model, products), where):
+    for site in select(model, layer_sites(model, products), where, WANTED):
         try:
             found[site.name] = _correctable(survey, site, products[site.name])
         except Blocked as reason:

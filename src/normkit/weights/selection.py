@@ -18,10 +18,11 @@ class Chosen(NamedTuple):
 def choose(model: nn.Module, where: Where) -> list[Chosen]:
     """Return the weights of the linear layers and convolutions that ``where`` picks."""
     check_model(model)
-    found = [Matrix("", model, "weight")] if isinstance(model, TABLES) else matrices(model)
+    found = [Matrix("", model, "weight")] if isinstance(model, TABLES) else list(matrices(model))
     layers = {matrix.layer for matrix in found}
     names = [name for name, m in model.named_modules(remove_duplicate=False) if m in layers]
-    picked = {site.module for site in select(model, layer_sites(model, names), where)}
+    sites = select(model, layer_sites(model, names), where, "linear layer or convolution")
+    picked = {site.module for site in sites}
     chosen = [Chosen(m, layout) for m in found if m.layer in picked and (layout := m.layout)]
     if not chosen:
         among = "" if where is None else " among the layers that where= picks"
