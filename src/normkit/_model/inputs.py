@@ -54,9 +54,9 @@ class Signature:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
+        self.model, forward = model, unwrapped(model).forward
         try:
-            self._parameters = dict(inspect.signature(unwrapped(model).forward).parameters)
+            self._parameters = dict(inspect.signature(forward).parameters)
         except ValueError:  # a traced module shows none, and may take anything
             self._parameters = dict(inspect.signature(lambda *args, **kwargs: None).parameters)
         parameters = self._parameters.values()
