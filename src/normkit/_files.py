@@ -96,8 +96,7 @@ def _publish(draft: IO[bytes], target: Path, overwrite: bool) -> None:
         return
     if target.exists() and not overwrite:
         raise FileExistsError
-    with _staged(target.parent) as staging:
-        staging.chmod(0o700)  # the old file may be private
+    with scratch_folder(target.parent, 0o700) as staging:  # the old file may be private
         named = staging / target.name
         if not _link_unnamed(draft, named):
             draft.seek(0)
@@ -126,10 +125,11 @@ def _link_unnamed(draft: IO[bytes], name: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _staged(place: Path) -> Iterator[Path]:
-    """Yield a new hidden folder in ``place``, and remove those that killed processes left there.
+def scratch_folder(place: Path, mode: int = 0o777) -> Iterator[Path]:
+    """Yield a hidden folder in ``place``, which is removed afterwards.
 
-    A live process holds a lock on its own from before it puts anything in it.
+    If the process is killed, the next call removes it. A live process holds a lock on its folder
+    from before it puts anything there.
     """
     for left in place.glob(f".normkit-new-*{_PARTIAL}"):
         with contextlib.suppress(OSError):
@@ -138,7 +138,7 @@ def _staged(place: Path) -> Iterator[Path]:
                     shutil.rmtree(left)
     staging = place / _temporary_name("new")
     with contextlib.ExitStack() as stack:
-        staging.mkdir(parents=True)
+        staging.mkdir(mode, parents=True)
         stack.callback(shutil.rmtree, staging, ignore_errors=True)
         with contextlib.suppress(OSError):  # where there are no locks, nothing is removed either
             stack.enter_context(_locked(staging))
@@ -173,7 +173,7 @@ def replacing_folder(folder: Path, superseded: Collection[str] = ()) -> Iterator
         stays = _is_pinned(folder)
         place = folder if stays else folder.parent
         was_empty = not (folder.exists() and _names_in(folder))
-        with _staged(place) as staging:
+        with scratch_folder(place) as staging:
             usual_mode = staging.stat().st_mode & 0o666
             if folder.exists():
                 shutil.copymode(folder, staging)  # a private folder stays private

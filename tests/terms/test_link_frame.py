@@ -33,6 +33,13 @@ def test_a_linker_can_be_reused_and_the_index_is_kept():
         link_frame(staff, vocabulary=linker, encoder=None)
 
 
+def test_a_linker_reads_files_in_the_encodings_given(tmp_path):
+    (jobs := tmp_path / "jobs.csv").write_text("id,name\n1,café\n2,bar\n", "cp1252")
+    (known := tmp_path / "known.csv").write_text("text,id\nbistró,1\n", "utf-8")
+    linker = Linker(jobs, examples=known, encoder=None, encoding="cp1252")
+    assert [match.name for match in linker.link(["bistró"])] == ["café"]
+
+
 def test_the_formula_guard_can_be_turned_off(command, tmp_path):
     (tmp_path / "in.csv").write_text("text\n@cook\n")
     pd.DataFrame(JOBS).to_csv(tmp_path / "jobs.csv", index=False)

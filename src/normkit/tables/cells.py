@@ -80,6 +80,8 @@ def cell_text(cell: Any) -> str:
             return ""
         case bool() | list() | dict():
             return json.dumps(value, ensure_ascii=False, default=cell_text)
+        case int() | float():
+            return str(value)
         case datetime.date() | datetime.time():
             return value.isoformat()
         case datetime.timedelta():  # in hours, as a sheet shows it

@@ -100,5 +100,5 @@ def _advice(error: UnicodeDecodeError, name: str, file: str) -> str:
         f"is not UTF-8. In cp1252, which Excel usually saves, it would read "
         f"{excerpt.decode('cp1252', 'replace')!r}. If that is right, pass --encoding "
         f"{shlex.quote(f'{file}cp1252')}. If not, name another, such as cp1251 or shift_jis, or "
-        "save the file as UTF-8."
+        "save the file as UTF-8. In Python, the option is encoding=."
     )

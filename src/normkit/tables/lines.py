@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from normkit._files import scratch_folder
 from normkit.tables.decoding import Encoding, decode
 from normkit.tables.text import TextFile, explaining_failures, split_lines, unpacked_chunks
 
@@ -41,8 +42,8 @@ def _chunks(stream: Any) -> Iterator[bytes]:
 @contextlib.contextmanager
 def spooled(stream: IO[bytes]) -> Iterator[Path]:
     """Yield a temporary copy of standard input."""
-    with tempfile.TemporaryDirectory(prefix="normkit-") as folder:
-        copy = Path(folder, "piped.csv")  # as a table, it is taken to have a header
+    with scratch_folder(Path(tempfile.gettempdir()), 0o700) as folder:
+        copy = folder / "piped.csv"  # as a table, it is taken to have a header
         with explaining_failures(Path(STREAM)), copy.open("wb") as file:
             shutil.copyfileobj(stream, file)
         yield copy

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import shutil
 import tempfile
 import unicodedata
 import weakref
@@ -11,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from normkit._files import scratch_folder
 from normkit.errors import FileError
 from normkit.tables import limits
 from normkit.tables.decoding import Encoding, binary_file, decode
@@ -91,8 +91,9 @@ class TextFile:
 
     def _keep_pipe(self) -> Path:
         """Copy what can be read only once."""
-        folder = tempfile.mkdtemp(prefix="normkit-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        cleanup = contextlib.ExitStack()
+        weakref.finalize(self, cleanup.close)
+        folder = cleanup.enter_context(scratch_folder(Path(tempfile.gettempdir()), 0o700))
         with self.path.open("rb") as pipe, Path(folder, "piped").open("wb") as copy:
             while chunk := pipe.read(_CHUNK):
                 copy.write(chunk)

@@ -86,10 +86,10 @@ def as_queries(texts: Iterable[object], contexts: Iterable[object] | None) -> li
     return list(zip(terms, around, strict=True))
 
 
-def as_vocabulary(source: Source) -> list[tuple[str, str]]:
+def as_vocabulary(source: Source, encoding: Encoding = None) -> list[tuple[str, str]]:
     """Return ``(id, name)`` rows, without those that have no name."""
     if isinstance(source, str | os.PathLike):
-        source = read_vocabulary(source)
+        source = read_vocabulary(source, encoding=encoding)
     elif isinstance(source, Mapping):
         source = [(id_, name) for id_, names in source.items() for name in _several(names)]
     rows = [(_as_id(id_), as_text(name)) for id_, name in _rows(source, ("id", "name"))]
@@ -103,12 +103,14 @@ def as_vocabulary(source: Source) -> list[tuple[str, str]]:
     return rows
 
 
-def as_examples(source: Source | None, known: Mapping[str, object]) -> list[Example]:
+def as_examples(
+    source: Source | None, known: Mapping[str, object], encoding: Encoding = None
+) -> list[Example]:
     """Return the rows that have an id. ``a|b`` is two ids, unless it is among the ``known``."""
     if source is None:
         return []
     if isinstance(source, str | os.PathLike):
-        source = read_examples(source)
+        source = read_examples(source, encoding=encoding)
     rows = source.items() if isinstance(source, Mapping) else source
     examples = []
     for text, label, *context in _rows(rows, ("text", "id"), optional="context"):

@@ -11,6 +11,7 @@ from normkit._options import check_fraction, check_int
 from normkit._storage import digest
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.terms import storage
 from normkit.terms.inputs import Example, Source, as_examples, as_queries, as_vocabulary, key_of
 from normkit.terms.ranker import match
@@ -48,6 +49,7 @@ class Linker:
         hubness: Likewise, whether to mark down concepts that are near to everything.
         index: A folder for the index. It is reused if it was built from the same arguments, and
             otherwise built and saved.
+        encoding: For files that are not UTF-8: a name for the vocabulary, or names by path.
         progress: Show the progress of long work on standard error.
 
     Attributes:
@@ -72,6 +74,7 @@ class Linker:
         whitening: Switch = "auto",
         hubness: Switch = "auto",
         index: str | os.PathLike[str] | None = None,
+        encoding: Encoding = None,
         progress: bool = True,
     ) -> None:
         steps = {"whitening": whitening, "hubness": hubness}
@@ -83,11 +86,12 @@ class Linker:
         model = None if encoder is None else Encoder(encoder)
         self._reranker, self.progress = as_reranker(reranker), progress
 
-        aliases = as_vocabulary(vocabulary)
+        aliases = as_vocabulary(vocabulary, encoding)
+        encodings = split_encodings(encoding, None)[1]
         known = dict(aliases)
         if backup is not None:
-            aliases += _known_aliases(as_vocabulary(backup), known)
-        labelled = as_examples(examples, known)
+            aliases += _known_aliases(as_vocabulary(backup, encodings), known)
+        labelled = as_examples(examples, known, encodings)
         identity = model and model.identity(key_of(aliases[0][1]))
         fingerprint = digest([normkit.__version__, aliases, labelled, identity, steps])
 
@@ -158,10 +162,10 @@ class Linker:
             raise InputError(f"The vocabulary has no id {id!r}. Ids are text: {entries.ids[0]!r}.")
         return entries.aliases(entries.numbers[id])
 
-    def evaluate(self, examples: Source) -> Evaluation:
+    def evaluate(self, examples: Source, *, encoding: Encoding = None) -> Evaluation:
         """Measure the linker on labelled rows, which take the same forms as ``examples``."""
         entries = self._entries
-        rows = as_examples(examples, entries.numbers)
+        rows = as_examples(examples, entries.numbers, encoding)
         if not any(id_ in entries.numbers for row in rows for id_ in row.ids):
             raise InputError(
                 "No row has an id from the vocabulary, so there is nothing to measure."

@@ -12,6 +12,7 @@ from torch import Tensor
 from normkit import _hf
 from normkit._options import check_float, check_int
 from normkit.errors import InputError
+from normkit.tables.decoding import Encoding, split_encodings
 from normkit.terms.inputs import Source, as_examples, as_text, as_vocabulary, key_of
 from normkit.terms.trained import TRAINED, Location, check_output, choose_device
 from normkit.terms.training.loop import Schedule, optimize, seeded
@@ -24,6 +25,7 @@ def train_encoder(
     vocabulary: Source | None = None,
     examples: Source | None = None,
     pairs: Iterable[Any] | None = None,
+    encoding: Encoding = None,
     epochs: int = 1,
     batch_size: int = 64,
     lr: float = 5e-5,
@@ -52,6 +54,7 @@ def train_encoder(
         examples: Labelled texts, as `Linker` takes them. They count as further aliases.
         pairs: ``(title, skills)`` rows, or any texts that belong together. They need no labels.
             Skills are one text or a list.
+        encoding: For files that are not UTF-8: a name for the vocabulary, or names by path.
         batch_size: Pairs in a step. The more, the more negatives each has.
         max_tokens: Longer texts are cut in training. The saved model keeps its own limit.
         device: By default an accelerator, if there is one.
@@ -61,7 +64,7 @@ def train_encoder(
     temperature = check_float("temperature", temperature, above=0)
     max_tokens = check_int("max_tokens", max_tokens, at_least=4)
     check_output(output, base, overwrite=overwrite)
-    pairing = Pairing(vocabulary, examples, pairs)
+    pairing = Pairing(vocabulary, examples, pairs, encoding)
     manifest = {
         "kind": "encoder",
         "base": os.fspath(base),
@@ -125,10 +128,15 @@ class Pairing:
     """
 
     def __init__(
-        self, vocabulary: Source | None, examples: Source | None, pairs: Iterable[Any] | None
+        self,
+        vocabulary: Source | None,
+        examples: Source | None,
+        pairs: Iterable[Any] | None,
+        encoding: Encoding = None,
     ) -> None:
-        named = [] if vocabulary is None else as_vocabulary(vocabulary)
-        labelled = [(id_, e.text) for e in as_examples(examples, dict(named)) for id_ in e.ids]
+        named = [] if vocabulary is None else as_vocabulary(vocabulary, encoding)
+        rows = as_examples(examples, dict(named), split_encodings(encoding, None)[1])
+        labelled = [(id_, e.text) for e in rows for id_ in e.ids]
         concepts: dict[str, dict[str, None]] = defaultdict(dict)
         self._meanings: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for id_, text in named + labelled:

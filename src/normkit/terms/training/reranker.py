@@ -10,6 +10,7 @@ from torch import Tensor
 from normkit._options import check_float, check_int
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress, say
+from normkit.tables.decoding import Encoding
 from normkit.terms.cross_encoder import Reranker, input_pairs
 from normkit.terms.inputs import Example, Source, as_examples
 from normkit.terms.linker import Linker
@@ -33,6 +34,7 @@ def train_reranker(
     output: Location,
     *,
     base: Location = "cross-encoder/ms-marco-MiniLM-L6-v2",
+    encoding: Encoding = None,
     k: int = 16,
     regularization: float = 1.0,
     epochs: int = 1,
@@ -61,6 +63,7 @@ def train_reranker(
         output: The folder to write, whole or not at all. ``Linker(reranker=output)`` takes it.
         base: The name or folder of a cross-encoder, or of a text encoder such as `train_encoder`
             writes, which gets a new head.
+        encoding: Of a file of examples that is not UTF-8.
         k: Candidates for each text.
         regularization: How closely to keep to the linker's scores.
         batch_size: Texts in a step, each with ``k + 1`` options.
@@ -74,7 +77,7 @@ def train_reranker(
     if not isinstance(linker, Linker):
         raise OptionError(f"linker must be a Linker, but got a {type(linker).__name__}.")
     questions = _ranking_examples(
-        linker, as_examples(examples, linker._entries.numbers), k, progress
+        linker, as_examples(examples, linker._entries.numbers, encoding), k, progress
     )
     with seeded(schedule.seed):
         reranker = Reranker(base, max_tokens, device)

@@ -27,7 +27,12 @@ class NoisyPair(NamedTuple):
 
 
 def noisy_pairs(
-    sentences: Iterable[str], table: StandIns, *, levels: Sequence[int] = LEVELS, seed: int = 0
+    sentences: Iterable[str],
+    table: StandIns,
+    *,
+    levels: Sequence[int] = LEVELS,
+    seed: int = 0,
+    encoding: str | None = None,
 ) -> Iterator[NoisyPair]:
     """Yield a pair for each sentence and level, as Ahmadi and Anastasopoulos (2023) make them.
 
@@ -44,6 +49,7 @@ def noisy_pairs(
         table: A built-in table's name, the ``Path`` of a TSV file, or letters with their stand-ins.
         levels: Whole percentages.
         seed: Gives other noise and another split.
+        encoding: Of a table's file that is not UTF-8.
 
     Example:
         >>> [pair.noisy for pair in noisy_pairs(["šeši"], {"š": ["sh"]}, levels=[100])]
@@ -53,13 +59,13 @@ def noisy_pairs(
         raise InputError("noisy_pairs takes many sentences. Put one in a list.")
     if not levels or not all(isinstance(level, int) and 1 <= level <= 100 for level in levels):
         raise OptionError(f"Levels are whole percentages from 1 to 100, not {list(levels)}.")
-    return _pairs(sentences, _stand_ins(table), list(dict.fromkeys(levels)), seed)
+    return _pairs(sentences, _stand_ins(table, encoding), list(dict.fromkeys(levels)), seed)
 
 
-def _stand_ins(table: StandIns) -> Mapping[str, Sequence[str]]:
+def _stand_ins(table: StandIns, encoding: str | None) -> Mapping[str, Sequence[str]]:
     if isinstance(table, str):
         return built_in(table)
-    table = read_stand_ins(table) if isinstance(table, Path) else table
+    table = read_stand_ins(table, encoding) if isinstance(table, Path) else table
     if not 1 <= len(table) <= _MOST_LETTERS:
         raise OptionError(f"A table has 1 to {_MOST_LETTERS:,} letters, not {len(table):,}.")
     for letter, stand_ins in table.items():
