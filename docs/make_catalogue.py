@@ -28,6 +28,7 @@ FAMILIES = {
     "block": ("Blocks", "[feature maps](vision.md)"),
     "conditional": ("Conditional layers", "[conditional layers](conditional.md)"),
     "head": ("Heads", "[heads](conditional.md#heads)"),
+    "series": ("Time series", "[RevIN](tasks.md#revin)"),
     "placement": ("Placements", "[placements](placements.md)"),
     "attention": ("Attentions", "[attention](attention.md)"),
     "optimizer": ("Optimizers", "[optimizers](optimizers.md)"),

@@ -66,7 +66,8 @@ def folder(default_model, own_catalogue, tmp_path, monkeypatch):
 
 def overridden(job, smaller, *arguments, **keywords):
     smaller = dict(smaller)
-    if keywords.get("model", "gpt") not in MODELS:  # its stand-in is small already
+    has_task = any(isinstance(given, normkit.Task) for given in (*arguments, *keywords.values()))
+    if has_task or keywords.get("model", "gpt") not in MODELS:  # its stand-in is small already
         del smaller["blocks"]
     return job(*arguments, **keywords | smaller)
 

@@ -1,14 +1,11 @@
 """The manual's links lead somewhere, and its catalogue, formats and limits are the code's."""
 
-import dataclasses
 import importlib
 import json
 import re
 import runpy
 
 from support.docs import PAGES, ROOT, anchors, for_pages, links
-
-import normkit
 
 FORMATS = (ROOT / "docs" / "formats.md").read_text("utf-8")
 
@@ -101,5 +98,5 @@ def test_every_stored_key_and_edit_is_described():
 
 def test_every_setting_is_in_the_manual():
     page = (ROOT / "docs" / "compare.md").read_text("utf-8")
-    settings = [field.name for field in dataclasses.fields(normkit.lab.Settings)]
+    settings = importlib.import_module("normkit.lab.config").SETTINGS
     assert [name for name in settings if f"`{name}`" not in page] == []

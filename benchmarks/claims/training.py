@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import normkit
-from normkit.lab.train.trainer import schedule
+from normkit.lab.train.optimizers import schedule
 from normkit.report.terminal import Progress
 
 Batch = tuple[Tensor, Tensor]

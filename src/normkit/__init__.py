@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     )
     from normkit.diagnostics.diagnose import diagnose
     from normkit.functional import use_backend
-    from normkit.lab import bench, compare
+    from normkit.lab import Task, bench, compare
     from normkit.nn import token_mask
     from normkit.optim import attach, param_groups, trainer_callback
     from normkit.rewrite import Changes, find, load, save
@@ -55,6 +55,7 @@ __all__ = [
     "OptionError",
     "Recipe",
     "RewriteError",
+    "Task",
     "accelerate",
     "adapt",
     "attach",

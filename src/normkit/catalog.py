@@ -47,6 +47,7 @@ _NO_NORMS = (
     "head",
     "optimizer",
     "placement",
+    "series",
     *CALLED_DIRECTLY,
 )
 
@@ -142,7 +143,8 @@ def register(  # type: ignore[misc]
         family: ``"token"`` is a layer over the last axis, which a transformer can use, and
             ``"feature_map"`` one over ``(batch, channels, ...)``. A ``"conditional"`` layer takes a
             condition beside its input, a ``"block"`` acts on a map but stands for no norm, and a
-            ``"head"`` makes or prepares logits. For the family ``"attention"`` see
+            ``"head"`` makes or prepares logits. A ``"series"`` layer goes around a
+            forecaster. For the family ``"attention"`` see
             :func:`normkit.attention.register`. A ``"placement"`` is a subclass of
             :class:`normkit.nn.Placement`. An ``"optimizer"`` is called as
             ``build(parameter_groups, **options)``. Methods of the families ``"weights"``,

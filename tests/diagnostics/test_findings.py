@@ -11,7 +11,7 @@ from torch import nn
 import normkit
 from normkit.diagnostics import result
 from normkit.diagnostics.observers import timing
-from normkit.lab.models import building
+from normkit.lab.models import reference
 
 FAULTS = {}
 
@@ -115,9 +115,8 @@ def follow(monkeypatch):
 
     def build_all(**given):
         settings = normkit.lab.Settings(**given, blocks=1, width=8)
-        return [
-            building.build(row, settings, 256, 0) for row in building.choices(settings).values()
-        ]
+        rows = reference.reference_choices(settings).values()
+        return [reference.build(settings, 256, row, settings.sizes[-1], 0) for row in rows]
 
     monkeypatch.setattr(normkit.lab, "compare", build_all)
     return lambda finding, model, example: eval(

@@ -11,7 +11,7 @@ import normkit
 from normkit.attention import rotary
 from normkit.lab import GPT
 from normkit.lab.data.corpus import Corpus
-from normkit.lab.train.trainer import schedule
+from normkit.lab.train.optimizers import schedule
 
 
 @for_methods("per_token")

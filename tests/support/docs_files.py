@@ -81,6 +81,7 @@ FILES = {
     "my-model": llama,
     **dict.fromkeys(["corpus.txt", "more.txt.gz", "valid.txt.gz", "test.txt.gz"], corpus),
     "pets": pictures,
+    "mine.py": text((Path(__file__).parents[2] / "examples" / "tabular.py").read_text("utf-8")),
     "cifar": split_pictures,
     **dict.fromkeys(["occupations.csv", "jobs.csv", "esco.csv"], JOBS),
     "staff.xlsx": table(["Job title", "Age"], ["head chef", 41], ["night nurse", 29]),

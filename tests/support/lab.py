@@ -1,7 +1,10 @@
 """What the tests of ``compare`` share."""
 
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
+import normkit
 from normkit.lab.train.trainer import Trainer
 
 SHORT = {"context": 8, "batch_size": 4, "eval_tokens": 64, "steps": 4, "seeds": 1}
@@ -11,6 +14,26 @@ TINY = SHORT | {"blocks": 1, "width": 16}
 LLAMA = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "rms_norm_eps": 1e-3}
 LLAMA |= {"num_hidden_layers": 2, "num_attention_heads": 2, "tie_word_embeddings": True}
 
+X = torch.randn(96, 8, generator=torch.Generator().manual_seed(0))
+Y = X.roll(1, 1).tanh()
+
+
+def mlp():
+    layers = [nn.Linear(8, 8), nn.LayerNorm(8), nn.Tanh(), nn.Identity(), nn.LayerNorm(8)]
+    return nn.Sequential(*layers, nn.Linear(8, 8), nn.PReLU(8))
+
+
+def mse(output, batch):
+    return nn.functional.mse_loss(output, batch[1])
+
+
+def regression(**parts):
+    """A user's task, with any of its parts replaced."""
+    train = DataLoader(TensorDataset(X[:64], Y[:64]), 16, shuffle=True)
+    validation = DataLoader(TensorDataset(X[64:], Y[64:]), 16)
+    own = {"model": mlp, "train": train, "validation": validation, "loss": mse}
+    return normkit.Task(**own | parts)
+
 
 def outcomes(runs):
     """All of a run that does not depend on the clock."""
@@ -18,7 +41,7 @@ def outcomes(runs):
 
 
 def before_each_step(monkeypatch, action):
-    """Call ``action`` with the number of each step of a run, from 1. Rehearsals do not count."""
+    """Call ``action`` with the number of each step of a run, from 1. Dry runs do not count."""
     real = Trainer._batches
 
     def batches(*arguments, **options):

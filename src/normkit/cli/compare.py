@@ -8,10 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from normkit import catalog
+from normkit.cli.options import Encoding
+from normkit.cli.task import TaskOption, load_task
 from normkit.errors import NormkitError, OptionError
-from normkit.lab.config import MODELS, Settings
+from normkit.lab.config import MODELS, SETTINGS, Settings
 
-_UNSET = {"learning_rates": "each optimizer's own", "tokenizer": "a token is a byte"}
+_UNSET = {"learning_rates": "searched for", "tokenizer": "a token is a byte"}
+_UNSET |= {"variants": "every combination", "warmup": "a tenth of the run"}
 _SECONDS_TO_BE_STOPPED = 20
 
 
@@ -37,6 +40,11 @@ def compare(
             readable=False,
         ),
     ] = None,
+    task: TaskOption = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(help="Which norms of the task to replace: a kind or a glob. May be repeated."),
+    ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="Folder for results.json and report.html.")
     ] = Path("normkit-results"),
@@ -47,8 +55,9 @@ def compare(
         bool, typer.Option("--overwrite", help="Discard the comparison that the folder holds.")
     ] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    encoding: Encoding = None,
     norms: Annotated[
-        str | None, _setting("norms", "Variants, as in rmsnorm,seednorm:num_heads=4.", "Runs")
+        str | None, _setting("norms", "As in original,none,rmsnorm,seednorm:num_heads=4.", "Runs")
     ] = None,
     placements: Annotated[
         str | None, _setting("placements", "Where norms go, as in pre,post,ngpt.", "Runs")
@@ -59,10 +68,15 @@ def compare(
     optimizers: Annotated[
         str | None, _setting("optimizers", "As in adamw,adamp,sinkgd:iterations=3.", "Runs")
     ] = None,
-    steps: Annotated[int | None, _setting("steps", "Steps a run.", "Runs")] = None,
+    variants: Annotated[
+        str | None, _setting("variants", "Just these rows, as in rmsnorm,rmsnorm/post.", "Runs")
+    ] = None,
+    steps: Annotated[
+        str | None, _setting("steps", "Steps per run, or several as in 100,400.", "Runs")
+    ] = None,
     seeds: Annotated[int | None, _setting("seeds", "How many seeds.", "Runs")] = None,
     learning_rates: Annotated[
-        str | None, _setting("learning_rates", "The grid for every variant.", "Runs")
+        str | None, _setting("learning_rates", "A fixed grid for every variant.", "Runs")
     ] = None,
     model: Annotated[
         str | None,
@@ -76,16 +90,21 @@ def compare(
     tokenizer: Annotated[
         str | None, _setting("tokenizer", "A Hugging Face name or folder.", "Model")
     ] = None,
-    blocks: Annotated[int | None, _setting("blocks", "Residual blocks.", "Model")] = None,
-    width: Annotated[int | None, _setting("width", "Channels of the stream.", "Model")] = None,
+    blocks: Annotated[
+        str | None, _setting("blocks", "Residual blocks, or several.", "Model")
+    ] = None,
+    width: Annotated[str | None, _setting("width", "Channels, or several.", "Model")] = None,
     heads: Annotated[int | None, _setting("heads", "Attention heads.", "Model")] = None,
-    context: Annotated[int | None, _setting("context", "Tokens a sequence.", "Model")] = None,
+    context: Annotated[int | None, _setting("context", "Tokens per sequence.", "Model")] = None,
     image_size: Annotated[
-        int | None, _setting("image_size", "Pixels a side, after scaling.", "Model")
+        int | None, _setting("image_size", "Pixels per side, after scaling.", "Model")
     ] = None,
     batch_size: Annotated[
         int | None,
-        _setting("batch_size", "Sequences or images a step, in all processes.", "Training"),
+        _setting("batch_size", "Sequences or images per step, in all processes.", "Training"),
+    ] = None,
+    warmup: Annotated[
+        int | None, _setting("warmup", "Steps until the peak learning rate.", "Training")
     ] = None,
     weight_decay: Annotated[
         float | None, _setting("weight_decay", "The optimizer's weight decay.", "Training")
@@ -104,7 +123,7 @@ def compare(
         float | None, _setting("checkpoint_seconds", "How often a run is saved.", "Training")
     ] = None,
 ) -> None:
-    """Train a model under several norms and compare them. Run it again to resume."""
+    """Train your model, or a built-in one, under several norms. Run it again to resume."""
     from normkit import lab
     from normkit.lab.distributed.launching import launched_rank
     from normkit.lab.results import presentation
@@ -115,12 +134,15 @@ def compare(
     given = {
         name: value
         for name, value in command.params.items()
-        if name in Settings.__dataclass_fields__ and value is not None
+        if name in SETTINGS and value is not None
     }
     leads = launched_rank() == 0
     try:
         comparison = lab.compare(
             data or (),
+            task=None if task is None else load_task(task),
+            where=where or None,
+            encoding=encoding,
             output=output,
             config=config,
             overwrite=overwrite,

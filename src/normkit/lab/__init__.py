@@ -1,4 +1,4 @@
-"""Fair comparisons of norms on small reference models, and of their speed."""
+"""Fair comparisons of norms on your own model or a reference model, and of their speed."""
 
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from normkit.lab.models.transformer import GPT, ViT
     from normkit.lab.results.comparison import Comparison
     from normkit.lab.results.summary import Standing
+    from normkit.lab.task import Task
 
 __all__ = [
     "GPT",
@@ -24,6 +25,7 @@ __all__ = [
     "Search",
     "Settings",
     "Standing",
+    "Task",
     "Timing",
     "ViT",
     "bench",

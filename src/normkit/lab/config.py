@@ -1,20 +1,24 @@
-"""The settings of a comparison, and their checks. This module needs no torch."""
+"""The settings of a comparison, from keywords or a TOML file. This module needs no torch."""
 
 import dataclasses
 import math
 import numbers
 import os
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from normkit._options import check_int
 from normkit._variant import Variant
-from normkit.errors import OptionError, unknown
+from normkit.errors import FileError, OptionError, unknown
+from normkit.tables.text import read_text
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 _PARALLELS = ("ddp", "fsdp")
 _AXES = ("norms", "placements", "attentions", "optimizers")
+_TRENDS = ("steps", "blocks", "width")  # these take several values
 _LARGEST = {"seeds": 1000, "blocks": 10_000, "steps": 10**8, "image_size": 1024}
 
 # Where each model's defaults differ from the GPT's, and the settings that it has no use for.
@@ -25,11 +29,16 @@ MODELS: dict[str, dict[str, Any]] = {
         **{"steps": 200, "blocks": 3, "width": 16, "batch_size": 32},
     },
     "vit": {"steps": 200, "batch_size": 32},
+    "task": {"norms": ("original", "none", "layernorm", "rmsnorm"), "steps": 200},
 }
 _UNUSED = {
     "gpt": ("image_size",),
     "resnet": ("attentions", "heads", "context", "tokenizer"),
     "vit": ("context", "tokenizer"),
+    "task": (
+        *("placements", "attentions", "heads", "context"),
+        *("tokenizer", "image_size", "batch_size"),
+    ),
 }
 _CONFIGURED = ("placements", "attentions", "blocks", "width", "heads")  # by a transformers model
 
@@ -49,7 +58,7 @@ class Settings:
     Attributes:
         model: ``"gpt"`` for text; ``"resnet"`` or ``"vit"`` for images. Or a transformers
             language model, to train from scratch: its name on the hub, its folder or its
-            ``config.json``.
+            ``config.json``. It is ``"task"`` in the comparison of a :class:`Task`.
         tokenizer: A Hugging Face tokenizer's name, folder or ``tokenizer.json``. By default a
             token is a byte.
         norms: The variants: catalogue names, each with any options, as in
@@ -57,12 +66,15 @@ class Settings:
         placements: Where the norms go, written the same way.
         attentions: Likewise.
         optimizers: Likewise. Every norm runs under every placement, attention and optimizer.
-        steps: Optimizer steps a run.
+        variants: In place of those four, the very rows to run, under these names. Each joins its
+            methods by slashes, as in ``"rmsnorm/post"`` or ``"rmsnorm/softmax:qk_norm=head"``.
+        steps: Optimizer steps per run. Given several, this holds the largest.
+        warmup: Steps over which the learning rate rises to its peak. By default a tenth of the run.
         seeds: How many seeds to run.
-        learning_rates: The grid of peak rates that every variant is tuned on. By default
-            each optimizer has its own.
-        blocks: Residual blocks.
-        width: Channels of the residual stream; in a ResNet, of its first stage.
+        learning_rates: A fixed grid of peak learning rates, on which every variant is tuned. By
+            default the search starts from the optimizer's own grid.
+        blocks: Residual blocks. Given several, this holds the largest.
+        width: Channels of the residual stream; in a ResNet, of its first stage. Likewise.
         heads: Attention heads.
         context: Tokens in a sequence.
         image_size: Images are scaled and cropped to squares of this many pixels a side.
@@ -74,6 +86,8 @@ class Settings:
         parallel: How several processes hold the model: ``"ddp"`` for a copy each, or ``"fsdp"``
             for shards, by FSDP2.
         checkpoint_seconds: How often a run under way is saved in the output folder.
+        trends: All values of those of ``steps``, ``blocks`` and ``width`` that were given several,
+            rising. For a task, a single ``blocks`` or ``width`` is here too.
     """
 
     model: str = "gpt"
@@ -82,7 +96,9 @@ class Settings:
     placements: Sequence[str] = ("pre",)
     attentions: Sequence[str] = ("softmax",)
     optimizers: Sequence[str] = ("adamw",)
+    variants: Sequence[str] = ()
     steps: int = 100
+    warmup: int | None = None
     seeds: int = 3
     learning_rates: Sequence[float] = ()
     blocks: int = 4
@@ -97,6 +113,7 @@ class Settings:
     precision: str = "float32"
     parallel: str = "ddp"
     checkpoint_seconds: float = 300.0
+    trends: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         cleaned = {
@@ -105,6 +122,7 @@ class Settings:
             if field.type is int
         } | {
             **{axis: _names(axis, getattr(self, axis)) for axis in _AXES},
+            "variants": _rows(self.variants),
             "learning_rates": _learning_rates(self.learning_rates),
             "model": _model(self.model),
             "tokenizer": _tokenizer(self.tokenizer),
@@ -120,6 +138,13 @@ class Settings:
         if self.parallel not in _PARALLELS:
             raise unknown("kind of parallel", self.parallel, _PARALLELS)
         self._refuse(n for n in self._unused if getattr(self, n) != getattr(Settings, n))
+        if self.warmup is not None:
+            check_int("warmup", self.warmup, at_least=0)
+            if self.warmup >= (shortest := self.trends.get("steps", [self.steps])[0]):
+                raise OptionError(
+                    f"A warmup of {self.warmup} steps leaves nothing of a run of {shortest}. "
+                    "Shorten it, or give more steps."
+                )
 
     @property
     def _unused(self) -> tuple[str, ...]:
@@ -132,29 +157,53 @@ class Settings:
                     f"The configuration of {self.model} decides its {name}. Leave that setting "
                     "out, and edit a copy of its config.json; or use the model gpt."
                 )
+            if self.is_task:
+                raise OptionError(
+                    f"A task's own model and loaders decide its {name}. Leave that setting out."
+                )
             raise OptionError(f"The model {self.model} has no {name}. Leave that setting out.")
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
+        """Return these settings, over the defaults of their model."""
         for name in values:
-            if name not in names:
-                raise unknown("setting", name, names)
-        defaults = MODELS.get(_model(values.get("model", cls.model)), {})
+            if name not in SETTINGS:
+                raise unknown("setting", name, SETTINGS)
+        if values.get("variants") and (axes := [axis for axis in _AXES if axis in values]):
+            raise OptionError(
+                f"variants names every row, so {axes[0]} has nothing to add. Give one of the two."
+            )
+        model = _model(values.get("model", cls.model))
+        defaults = MODELS.get(model, {})
         if "optimizers" in values:  # to compare optimizers, one norm will do
             defaults = defaults | {"norms": defaults.get("norms", cls.norms)[:1]}
-        settings = cls(**defaults | dict(values))
-        if settings.is_from_transformers:  # even at the GPT's default, a size would mislead
+        counts = {name: _counts(name, values[name]) for name in _TRENDS if name in values}
+        largest = {name: given[-1] for name, given in counts.items()}
+        trends = {
+            name: given
+            for name, given in counts.items()
+            if len(given) > 1 or (model == "task" and name != "steps")
+        }
+        settings = cls(**defaults | dict(values) | largest, trends=trends)
+        # Even at the GPT's default, a setting that has no effect would mislead.
+        if settings.is_from_transformers:
             settings._refuse(name for name in _CONFIGURED if name in values)
+        if settings.is_task:
+            settings._refuse(name for name in settings._unused if name in values)
         return settings
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        return (self.steps,)
+        """The steps after which a run's loss is taken, rising. One value also gives its half."""
+        halves = (self.steps // 2, self.steps) if self.steps >= 4 else (self.steps,)
+        return self.trends.get("steps", halves)
 
     @property
     def sizes(self) -> list[Size]:
-        return [Size(self.blocks, self.width)]
+        """Each depth at the largest width and each width at the largest depth, the largest last."""
+        shallower = [Size(blocks, self.width) for blocks in self.trends.get("blocks", ())[:-1]]
+        narrower = [Size(self.blocks, width) for width in self.trends.get("width", ())[:-1]]
+        return [*shallower, *narrower, Size(self.blocks, self.width)]
 
     @property
     def is_task(self) -> bool:
@@ -170,11 +219,49 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings that decide the results."""
+        left_out = {*self._unused, *_NOT_STORED, *(_AXES if self.variants else ["variants"])}
+        if self.is_task:
+            left_out |= {"blocks", "width"} - self.trends.keys()
+        values = {name: self.trends.get(name, getattr(self, name)) for name in SETTINGS}
         return {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in dataclasses.asdict(self).items()
-            if value is not None and name not in (*self._unused, *_NOT_STORED)
+            for name, value in values.items()
+            if value is not None and name not in left_out
         }
+
+
+SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "trends"]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Return the settings in a TOML file. Its paths are relative to that file."""
+    try:
+        document = tomllib.loads(read_text(path, limit=1 << 20))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise FileError(f"{path} is not valid TOML: {error}.") from None
+    values = {name.replace("-", "_"): value for name, value in document.items()}
+    if len(values) < len(document):
+        raise FileError(f"{path} gives a setting twice, with '-' and with '_'. Keep one.")
+    for name, value in values.items():
+        if isinstance(value, dict):
+            raise FileError(f"{path} has a table [{name}]. Put all settings at the top level.")
+    given = [key for key in ("text", "images") if key in values]
+    if len(given) > 1 or "data" in values:
+        raise FileError(
+            f'In {path}, give the data as either text = ["a.txt"] or images = "folder".'
+        )
+    for key in given:
+        names = values.pop(key)
+        names = names if isinstance(names, list) else [names]
+        if not names or not all(isinstance(name, str) and "\0" not in name for name in names):
+            raise FileError(f'In {path}, {key} must name files, as in text = ["corpus.txt"].')
+        values["data"] = [path.parent / Path(name).expanduser() for name in names]
+    for setting in ("model", "tokenizer"):
+        source = values.get(setting)
+        beside = isinstance(source, str) and source not in ("", *MODELS) and path.parent / source
+        if beside and os.path.lexists(beside):  # or else it is a name on the hub
+            values[setting] = beside
+    return values
 
 
 def _model(value: Any) -> str:
@@ -184,8 +271,9 @@ def _model(value: Any) -> str:
     name = _source(value) if isinstance(value, str | os.PathLike) else ""
     if "/" not in name and not name.endswith(".json"):
         raise OptionError(
-            f"{unknown('model', value, MODELS)} Or give a transformers model: its whole name on "
-            "the hub, as in openai-community/gpt2, its folder, or its config.json."
+            f"{unknown('model', value, MODELS.keys() - {'task'})} Or give a transformers model: "
+            "its whole name on the hub, as in openai-community/gpt2, its folder, or its "
+            "config.json."
         )
     return name
 
@@ -227,6 +315,16 @@ def _names(axis: str, value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _rows(value: Any) -> tuple[str, ...]:
+    rows = _items(value)
+    for row in rows:
+        for part in row.split("/") if isinstance(row, str) else [row]:
+            Variant.parse(part)
+        if rows.count(row) > 1:
+            raise OptionError(f"variants names {row!r} twice. Name each variant once.")
+    return tuple(rows)
+
+
 def _learning_rates(value: Any) -> tuple[float, ...]:
     rates = sorted({_number("Each of learning_rates", item) for item in _items(value)})
     if 0 in rates:
@@ -242,6 +340,11 @@ def _number(name: str, value: Any) -> float:
     if not 0 <= number < math.inf:
         raise OptionError(f"{name} must be a finite number that is not negative, not {value!r}.")
     return number
+
+
+def _counts(name: str, value: Any) -> tuple[int, ...]:
+    items = [int(i) if isinstance(i, str) and i.isdecimal() else i for i in _items(value)]
+    return tuple(sorted({_count(name, item) for item in items or [value]}))
 
 
 def _count(name: str, value: Any) -> int:

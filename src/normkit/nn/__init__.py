@@ -37,6 +37,7 @@ if TYPE_CHECKING:  # type checkers cannot read the records
     from normkit.nn.poly_norm import *  # noqa: F403
     from normkit.nn.power_norm import *  # noqa: F403
     from normkit.nn.repbn import *  # noqa: F403
+    from normkit.nn.revin import *  # noqa: F403
     from normkit.nn.rms_norm import *  # noqa: F403
     from normkit.nn.scale_norm import *  # noqa: F403
     from normkit.nn.seednorm import *  # noqa: F403

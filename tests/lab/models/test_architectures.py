@@ -23,8 +23,9 @@ QWEN = LLAMA | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16}
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind in ("lines", "dots"):  # they are slow to draw
-        monkeypatch.setattr(f"normkit.report.plots.{kind}", lambda *arguments, **options: "<svg/>")
+    monkeypatch.setattr(
+        "normkit.report.plots.lines", lambda *arguments, **options: "<svg/>"
+    )  # slow
 
 
 def architecture(configuration):
@@ -50,7 +51,7 @@ def test_variants_start_alike_and_each_gets_its_recipe():
     other = qwen.build("srmsnorm", seed=4)
     assert not torch.equal(other.model.lm_head.weight, plain.model.lm_head.weight)
 
-    block = bhyt.blocks[1]
+    block = bhyt.model.model.layers[1]
     assert (block.input_layernorm.lam.item(), block.post_attention_layernorm.lam.item()) == (2, 1)
     assert isinstance(bhyt.model.model.norm, normkit.nn.RMSNorm)
     assert type(block.self_attn.q_norm).__name__ == "Qwen3RMSNorm"  # though as wide as the stream
@@ -58,6 +59,15 @@ def test_variants_start_alike_and_each_gets_its_recipe():
     tokens, table = torch.randint(256, (2, 8)), dyt.model.get_input_embeddings()
     assert_near(table(tokens), 4 * table.weight[tokens])
     assert fixnorm(tokens).abs().max() <= 4 * (1 + 1e-5)  # cosines, times sqrt(width)
+
+
+@pytest.mark.parametrize("kind", ["olmo2", "gemma2"])
+def test_a_norm_after_the_mlp_gets_the_mlps_recipe(kind):
+    configuration = LLAMA | {"model_type": kind, "num_key_value_heads": 2, "head_dim": 8}
+    for block in architecture(configuration).build("bhyt", 0).model.model.layers:
+        starts = {name: part.lam.item() for name, part in block.named_children() if "norm" in name}
+        assert starts.pop("input_layernorm", 2) == 2
+        assert set(starts.values()) == {1}
 
 
 @pytest.mark.signals
@@ -95,7 +105,8 @@ def test_the_manuals_commands_run_in_one_process(command):
 def test_the_default_rates_fall_with_the_width():
     Path("wide.json").write_text(json.dumps(GPT2 | {"n_embd": 128, "n_inner": 8}), "utf-16")
     settings = SHORT | {"steps": 1, "learning_rates": ()}
-    assert compare(model="wide.json", norms="dyt", **settings).grid("dyt") == [0.001, 0.003, 0.01]
+    variant = compare(model="wide.json", norms="dyt", **settings).variants["dyt"]
+    assert variant["learning_rates"] == [0.001, 0.003, 0.01]
 
 
 OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}

@@ -64,9 +64,18 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(settings):
     assert not CHECKPOINT.parent.exists()
 
 
-def test_a_damaged_checkpoint_costs_only_its_run(capsys):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-9],
+        lambda data: data[:40_000] + bytes(4096) + data[44_096:],
+        lambda data: data.replace(b"0.95", b"0.55"),
+    ],
+    ids=["cut short", "a zeroed block", "a changed header"],
+)
+def test_a_damaged_checkpoint_costs_only_its_run(damage, capsys):
     interrupt(**PLAIN)
-    CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:-9])
+    CHECKPOINT.write_bytes(damage(CHECKPOINT.read_bytes()))
     assert resume(**PLAIN | {"progress": True}) == (outcomes(compare(**PLAIN).runs), [1, 2, 3, 4])
     assert "is damaged" in capsys.readouterr().err
 
@@ -92,6 +101,19 @@ def test_other_settings_are_refused_before_the_text_is_read():
     interrupt(**PLAIN)
     with pytest.raises(NormkitError, match="steps was 4 and is now 5"):
         resume(**PLAIN | {"steps": 5, "data": "never-opened.txt"})
+
+
+def test_a_refused_resume_keeps_the_tokens_and_overwrite_replaces_them(monkeypatch):
+    monkeypatch.setattr("normkit.lab.data.token_file._WORTH_KEEPING", 0)
+    tokens = CHECKPOINT.with_name("tokens.bin")
+    for name in ("right", "wrong"):
+        Path(name).write_text(f"{name} text\n" * 50)
+    interrupt(data="right", **PLAIN)
+    with pytest.raises(NormkitError, match="the text is different"):
+        resume(data="wrong", **PLAIN)
+    assert tokens.read_bytes() == Path("right").read_bytes()
+    interrupt(data="wrong", overwrite=True, **PLAIN)
+    assert tokens.read_bytes() == Path("wrong").read_bytes()
 
 
 def test_an_optimizer_whose_state_cannot_be_stored_still_runs(own_catalogue, capsys):

@@ -25,7 +25,7 @@ def test_the_curves_are_those_of_the_trained_model_on_its_last_batch(monkeypatch
 
     monkeypatch.setattr(Trainer, "step", step)
     monkeypatch.setattr(Trainer, "evaluate", lambda *arguments: Score(1.0, 0.0))
-    monkeypatch.setattr("normkit.lab.train.trainer._CLIP", 0.01)
+    monkeypatch.setattr(Trainer, "_clip", 0.01)
     compare(norms="srmsnorm", **QUICK).to_json(tmp_path / "results.json")
     curves = Comparison.load(tmp_path).runs[0]["curves"]
 

@@ -16,7 +16,7 @@ from normkit.lab.bench.results import RIVALS, Benchmark, Setup, Timing
 from normkit.lab.bench.turns import take_turns
 from normkit.lab.bench.workload import Unavailable, Workload
 from normkit.lab.config import PRECISIONS
-from normkit.lab.train.machine import usable_device, versions
+from normkit.lab.machine import usable_device, versions
 from normkit.report.terminal import Progress
 
 Names: TypeAlias = str | Sequence[str]

@@ -67,7 +67,8 @@ class Corpus:
         tokenizer = tokenizer or Tokenizer()
         self.outputs, self._context, self._dtype = tokenizer.size, context, tokenizer.dtype
         self._sources = [path.name for path in files] or ["Python's language reference"]
-        ids, self._sha256 = read_tokens(files, tokenizer, keep_in, progress, encoding)
+        tokens = read_tokens(files, tokenizer, keep_in, progress, encoding)
+        ids, self._sha256, self.keep_tokens = tokens
         least = _PERIOD * (context + 1)
         if len(ids) < least:
             raise FileError(

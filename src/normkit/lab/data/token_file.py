@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +31,7 @@ _CHUNK = 1 << 22
 class Tokens(NamedTuple):
     ids: NDArray[Any]
     sha256: str
+    keep: Callable[[], object] = lambda: None  # puts them in place of another text's
 
 
 def read_tokens(
@@ -44,6 +45,8 @@ def read_tokens(
 
     The tokens of large files are kept in the folder ``keep_in``, and found there by a later call
     on the same content. Others go to a temporary file without a name, which no kill leaves behind.
+    So do those that would replace another text's, until ``keep`` is called: the comparison in that
+    folder may yet refuse to make way.
     """
     size = sum(map(_size, files))
     with Progress(size or None, visible=progress) as bar:
@@ -61,7 +64,13 @@ def read_tokens(
             *_digests(files, bar),
         ]
         with _writing(keep_in):
-            record = _kept(keep_in, origin) or _keep(keep_in, origin, arrays)
+            record = _kept(keep_in, origin)
+            if record is None and (keep_in / RECORD_FILE).exists():
+                with tempfile.TemporaryFile(dir=keep_in) as file:
+                    sha256, ids = _write(arrays, file), _mapped(file, tokenizer)
+                keep = _writing(keep_in)(lambda: _keep(keep_in, origin, [ids]))
+                return Tokens(ids, sha256, keep)
+            record = record or _keep(keep_in, origin, arrays)
             with (keep_in / IDS_FILE).open("rb") as kept:
                 return Tokens(_mapped(kept, tokenizer), record["sha256"])
 

@@ -38,10 +38,6 @@ class DistributedContext:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, batch: Tensor) -> Tensor:
-        """Return this process's rows."""
-        return batch.chunk(self.size)[self.rank]
-
     def gather(self, own: Tensor) -> Tensor:
         """Stack every process's CPU tensor."""
         if self.size == 1:

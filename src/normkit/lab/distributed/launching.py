@@ -13,7 +13,7 @@ from torch import distributed
 
 from normkit.errors import NormkitError, OptionError
 from normkit.lab.distributed.context import DistributedContext
-from normkit.lab.train.machine import usable_device
+from normkit.lab.machine import usable_device
 
 # The leader may tokenize for hours. A process that dies closes its sockets, which ends the wait.
 _PATIENCE = datetime.timedelta(days=7)

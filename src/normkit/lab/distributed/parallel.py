@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from normkit.lab.distributed.whole_batch import give_whole_batches, mixing_layers
 
 
-def placed(model: Any, device: str, *, sharded: bool) -> nn.Module:
+def placed(model: nn.Module, device: str, *, sharded: bool) -> nn.Module:
     """Put a model on this process's device: all of it, or a shard of each parameter."""
     for layer in mixing_layers(model):
         give_whole_batches(layer)
@@ -21,10 +21,18 @@ def placed(model: Any, device: str, *, sharded: bool) -> nn.Module:
 
     assert distributed.group.WORLD
     mesh = DeviceMesh.from_group(distributed.group.WORLD, torch.device(device).type)
-    for part in (*model.blocks, model):  # one at a time, so the device never holds them all
+    for part in (*_blocks(model), model):  # one at a time, so the device never holds them all
         part.register_forward_hook(_not_a_view)
         fully_shard(part, mesh=mesh, reshard_after_forward=True)
     return model
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the model's ``blocks``, or else its largest list of layers."""
+    if isinstance(blocks := getattr(model, "blocks", None), nn.ModuleList | nn.Sequential):
+        return list(blocks)
+    stacks = (part for part in model.modules() if isinstance(part, nn.ModuleList))
+    return list(max(stacks, key=lambda stack: len([*stack.parameters()]), default=nn.ModuleList()))
 
 
 def _not_a_view(part: nn.Module, arguments: Any, output: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from normkit.lab.data.images import Images
 from normkit.lab.evonorm_search.record import SearchSettings
 from normkit.lab.models.resnet import MapNormPlan, ResNet
-from normkit.lab.models.seeding import seeded
+from normkit.lab.seeding import seeded
 from normkit.weights.normalizer_free import ScaledActivation, SqueezeExcite
 
 _EVALUATION_BATCH = 256

@@ -15,9 +15,9 @@ from normkit.errors import FileError
 from normkit.lab.data.images import Images
 from normkit.lab.evonorm_search.fitness import Judge, Rejected
 from normkit.lab.evonorm_search.record import SEARCH_FILE, Candidate, Search, SearchSettings
+from normkit.lab.machine import ready_to_train, usable_device
 from normkit.lab.results import folder
 from normkit.lab.results.folder import differences
-from normkit.lab.train.machine import ready_to_train, usable_device
 from normkit.nn.vision.evonorm_graph import OPERATIONS, SOURCES, Graph, Node, arity
 from normkit.report.terminal import Progress
 

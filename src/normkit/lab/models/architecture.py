@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from normkit import _hf
 from normkit._model.detect.sites import Site, find
-from normkit._model.inputs import summarize
+from normkit._model.inputs import Example, summarize
 from normkit.errors import OptionError
 from normkit.lab.config import Settings
 from normkit.lab.models.design import NormPlan
-from normkit.lab.models.seeding import seeded
+from normkit.lab.models.swapping import WithEnds, calls_in, is_attention, roles
+from normkit.lab.seeding import seeded
+from normkit.lab.variants import ORIGINAL, Choice, Description
 
 _EXAMPLE_LENGTH = 8
 
@@ -103,7 +105,7 @@ class Architecture:
             model = self._stock().eval()
         example = torch.arange(self._length)[None] % self._config.vocab_size
         try:
-            calls = _calls(model, example)
+            calls = calls_in(model, Example((example,), {}))
         except Exception as error:
             raise self._unusable(error) from error
         sites = find(model, example)
@@ -113,17 +115,15 @@ class Architecture:
                 f"The model {self._name} has no norm layer over its {self.width} channels that can "
                 "be swapped. `normkit.find` shows what it has."
             )
-        swapped.sort(key=lambda site: calls.index(site.name))
-        places = [_Place(s.name, _reader(model, s.name, calls), s.eps) for s in swapped]
-        if not any(map(str.isdigit, places[-1].name.split("."))):  # or it belongs to a block
-            places[-1] = places[-1]._replace(site="final")
+        eps = {site.name: site.eps for site in swapped}
+        places = [_Place(name, role, eps[name]) for name, role in roles(model, eps, calls).items()]
         return places, [site.name for site in sites if site not in swapped]
 
     def _on_stream(self, model: nn.Module, site: Site) -> bool:
         is_plain = site.kind in ("layernorm", "rmsnorm") and not site.functional
         parent = site.name.rpartition(".")[0]  # an attention's own are on queries and keys
         fits = (site.dim, site.axis, site.activation) == (self.width, -1, None)
-        return is_plain and fits and not _is_attention(model, parent)
+        return is_plain and fits and not is_attention(model, parent)
 
     def notice(self) -> str:
         """Say how the model departs from its configuration."""
@@ -133,81 +133,33 @@ class Architecture:
             notice += f" {len(others)} more, such as {others[0]}, stay as they are."
         return notice + " It reads bytes, as no tokenizer was given." * self._reads_bytes
 
-    def plan(self, norm: str) -> NormPlan:
-        return NormPlan(norm, self.width, self.heads, for_images=False)
+    def describe(self, choice: Choice) -> Description:
+        """Say how a row is set up."""
+        plan = self._plan(str(choice.norm))
+        if plan is None:
+            return Description([], [], "")
+        line = f'normkit.swap(model, "{choice.norm}")' if plan.layers else ""
+        return Description([plan.recipe.note], list(plan.layers.values()), line)
+
+    def _plan(self, norm: str) -> NormPlan | None:
+        return (
+            None if norm == ORIGINAL else NormPlan(norm, self.width, self.heads, for_images=False)
+        )
 
     def build(self, norm: str, seed: int) -> nn.Module:
         """Return a model whose weights outside the norms only the seed decides."""
-        plan, (places, _) = self.plan(norm), self._survey
+        plan, (places, _) = self._plan(norm), self._survey
         with torch.random.fork_rng(devices=[]):
             model = seeded(seed, "model", self._stock)
-            for name, site, eps in places:
-                model.set_submodule(name, seeded(seed, name, plan.build, site, eps))
-            return seeded(seed, "ends", _LanguageModel, model, plan).train()
+            if plan:
+                for name, site, eps in places:
+                    model.set_submodule(name, seeded(seed, name, plan.build, site, eps))
+            table = model.get_input_embeddings()
+            return seeded(seed, "ends", _LanguageModel, model, plan, table).train()
 
 
-@torch.no_grad()
-def _calls(model: nn.Module, example: Tensor) -> list[str]:
-    """Return the names of the modules that a pass calls, in order."""
-    calls: list[str] = []
-    handles = [
-        module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
-        for name, module in model.named_modules()
-    ]
-    model(example)
-    for handle in handles:
-        handle.remove()
-    return calls
-
-
-def _is_attention(model: nn.Module, name: str) -> bool:
-    return type(model.get_submodule(name)).__name__.endswith("Attention")
-
-
-def _reader(model: nn.Module, norm: str, calls: list[str]) -> str:
-    """Return ``"attention"`` if one begins between this norm and the next matrix."""
-    for name in calls[calls.index(norm) + 1 :]:
-        if _is_attention(model, name):
-            return "attention"
-        if any(p.dim() > 1 for p in model.get_submodule(name).parameters(recurse=False)):
-            break
-    return "mlp"
-
-
-class _NormedHead(nn.Module):
-    def __init__(self, head: nn.Linear, norm: nn.Module) -> None:
-        super().__init__()
-        self.weight, self.bias, self.norm = head.weight, head.bias, norm
-
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.norm(self.weight), self.bias)
-
-
-class _LanguageModel(nn.Module):
-    """Maps token ids to logits, as :class:`GPT` does, with what a recipe adds at the two ends."""
-
-    def __init__(self, model: Any, plan: NormPlan) -> None:
-        super().__init__()
-        self.model, table = model, model.get_input_embeddings()
-        self.embedding_norm = plan.build("embedding") if "embedding" in plan.layers else None
-        self.embedding_scale = None
-        if scale := plan.recipe.embedding_scale:
-            own = float(getattr(table, "embed_scale", 1))  # Gemma's table scales by itself
-            self.embedding_scale = nn.Parameter(torch.full((1,), scale / own))
-        table.register_forward_hook(self._embedded)
-        if "head" in plan.layers:
-            head = _NormedHead(model.get_output_embeddings(), plan.build("head"))
-            model.set_output_embeddings(head)
-
-    @property
-    def blocks(self) -> nn.ModuleList:
-        """The largest stack of layers."""
-        stacks = (part for part in self.model.modules() if isinstance(part, nn.ModuleList))
-        return max(stacks, key=lambda s: len([*s.parameters()]), default=nn.ModuleList())
-
-    def _embedded(self, table: nn.Module, arguments: Any, x: Tensor) -> Tensor:
-        x = x if self.embedding_norm is None else self.embedding_norm(x)
-        return x if self.embedding_scale is None else x * self.embedding_scale
+class _LanguageModel(WithEnds):
+    """Maps token ids to logits, as :class:`GPT` does."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(tokens, return_dict=True).logits

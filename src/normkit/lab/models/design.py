@@ -1,14 +1,17 @@
 """From the names of a norm, a placement and an attention to the parts of a model."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._model.detect.sites import Folded
 from normkit._options import check_int
 from normkit._variant import Variant
 from normkit.attention import MultiHeadAttention, SphericalAttention, multihead
 from normkit.errors import OptionError
 from normkit.lab.distributed.whole_batch import marked
-from normkit.lab.variants import accepted
+from normkit.lab.variants import NONE, accepted
 from normkit.nn.placements import base
 from normkit.nn.placements.ngpt import SphericalHead, SphericalMLP
 from normkit.weights import UnitEmbedding
@@ -26,6 +29,9 @@ class NormPlan:
 
     def __init__(self, norm: str, width: int, heads: int, for_images: bool) -> None:
         self._variant, self._width = Variant.parse(norm).leaving(), width
+        self.recipe, self.layers = catalog.Recipe(), dict[str, str]()
+        if norm == NONE:
+            return
         method = base.token_method(self._variant.method)
         self.recipe = method.recipe(width)
         if for_images and self.recipe.embedding_scale:  # it makes up for a table of small entries
@@ -34,14 +40,25 @@ class NormPlan:
         self._own |= self._variant.options
         self.layers = dict.fromkeys(_STREAM_SITES, method.name) | dict(self.recipe.layers)
 
+    @property
+    def changes_the_ends(self) -> bool:
+        """Whether the recipe adds something to the token table or the head."""
+        return bool(self.recipe.embedding_scale or self.layers.keys() - _STREAM_SITES)
+
+    def layer(self, site: str) -> tuple[str, dict[str, Any]]:
+        """Return the method at a site, and its options."""
+        own = self._own if self.layers[site] == self._variant.method else {}
+        return self.layers[site], {**self.recipe.options.get(site, {}), **own}
+
     def build(self, site: str, eps: float | None = None) -> nn.Module:
         """``eps`` is that of the norm that the layer replaces, to keep if it means the same."""
-        method = catalog.lookup(self.layers[site])
-        keeps_eps = eps is not None and getattr(method.build, "eps_on_variance", True)
-        own = self._own if method.name == self._variant.method else {}
-        options = accepted(method, eps=eps) if keeps_eps else {}
-        options |= {**self.recipe.options.get(site, {}), **own}
-        return marked(catalog.create(method.name, self._width, **options), method)
+        if not self.layers:
+            return Folded(self._width)
+        name, options = self.layer(site)
+        method = catalog.lookup(name)
+        if eps is not None and getattr(method.build, "eps_on_variance", True):
+            options = accepted(method, eps=eps) | options
+        return marked(catalog.create(name, self._width, **options), method)
 
 
 class MLP(nn.Module):

@@ -15,15 +15,15 @@ from normkit._options import check_int
 from normkit._variant import Variant
 from normkit.errors import OptionError, unknown
 from normkit.lab.distributed.whole_batch import marked
-from normkit.lab.models.seeding import choose_seed, seeded
-from normkit.lab.variants import accepted
+from normkit.lab.seeding import choose_seed, seeded
+from normkit.lab.variants import NONE, accepted
 
 _STAGES, _GROUPS = 3, 8
 _PLACEMENTS = {
     "pre": "",
     "post": "",
     "normalizer_free": "scaled weight standardization, and branches that start at zero",
-    "fixup": "Fixup's start, and its scalars at a tenth of the rate",
+    "fixup": "Fixup's initialization, and its scalars at a tenth of the learning rate",
 }
 _WEIGHTS: dict[str, Callable[..., nn.Module]] = {
     "standardized": weights.weight_standardization,
@@ -59,6 +59,8 @@ def describe(norm: str | None, placement: str, width: int) -> tuple[list[str], l
     if norm is None:
         return [_PLACEMENTS[placement]], []
     plan = MapNormPlan(norm, width)
+    if plan.method is None:
+        return [], []
     notes = [f"{name}={value}" for name, value in plan.offered.items()]
     notes += ["no ReLU after it"] * plan.has_activation
     notes += ["over the channels of each pixel"] * (plan.method.family == "token")
@@ -81,7 +83,10 @@ class MapNormPlan:
 
     def __init__(self, norm: str, width: int) -> None:
         variant = Variant.parse(norm).leaving()
-        self.method = norm_method(variant.method)
+        self.method = None if norm == NONE else norm_method(variant.method)
+        self.has_activation, self.weights = False, None
+        if self.method is None:
+            return
         applies = variant.options.get("apply_act", True)
         self.has_activation = "has_activation" in self.method.traits and bool(applies)
         # The usual 32 groups do not fit a narrow model.
@@ -92,6 +97,8 @@ class MapNormPlan:
             raise unknown("kind of weights", self.weights, _WEIGHTS)
 
     def norm(self, channels: int) -> nn.Module:
+        if self.method is None:
+            return nn.Identity()
         layer = marked(catalog.create(self.method.name, channels, **self._options), self.method)
         return _AtEachPixel(layer) if self.method.family == "token" else layer
 
@@ -131,7 +138,7 @@ class _PostBlock(_Block):
 
     def __init__(self, inputs: int, outputs: int, stride: int, plan: MapNormPlan) -> None:
         super().__init__(inputs, outputs, stride)
-        if plan.has_activation:
+        if plan.method and plan.has_activation:
             raise OptionError(
                 f"{plan.method.name} contains an activation, and the placement 'post' has norms "
                 "that none follows. Compare it under 'pre'."

@@ -10,7 +10,7 @@ from normkit._options import check_int
 from normkit.attention import rotary_tables
 from normkit.errors import OptionError
 from normkit.lab.models.design import Design, design
-from normkit.lab.models.seeding import choose_seed, seeded
+from normkit.lab.seeding import choose_seed, seeded
 from normkit.nn import Block, Residual
 from normkit.weights.sphere import OnSphere
 

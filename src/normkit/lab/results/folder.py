@@ -16,7 +16,8 @@ from normkit.lab.data.token_file import IDS_FILE, RECORD_FILE
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.results.comparison import REPORT_FILE, RESULTS_FILE, Comparison
 from normkit.lab.results.run import Run
-from normkit.lab.train.checkpoint import CHECKPOINT_FILE, PARTIAL_FILE
+
+CHECKPOINT_FILE, PARTIAL_FILE = "checkpoint.safetensors", "checkpoint.partial"
 
 _SCRATCH_FOLDER, _LOCK_FILE = "normkit-resume", ".lock"
 _VARIANT_SETTINGS = {"variants", "norms", "placements", "attentions", "optimizers"}

@@ -3,10 +3,13 @@
 Tensors are stored whole, so any number of processes can go on from it, under DDP or FSDP2.
 """
 
+import contextlib
+import copy
+import hashlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +20,14 @@ from torch import Tensor, nn
 
 from normkit._storage import Format
 from normkit.errors import FileError
-from normkit.functional.ranks import gathered, split
+from normkit.functional.ranks import gathered, is_sharded, split
 from normkit.lab.distributed.context import DistributedContext
+from normkit.lab.results.folder import CHECKPOINT_FILE, PARTIAL_FILE
 from normkit.lab.results.run import Entry
 from normkit.lab.train.history import History, Score
 
 FORMAT_VERSION = 1
 _FORMAT = Format(writer="normkit compare", version=FORMAT_VERSION)
-CHECKPOINT_FILE, PARTIAL_FILE = "checkpoint.safetensors", "checkpoint.partial"
 
 _SERIES = ("losses", "gradient_norms", "seconds")
 
@@ -64,6 +67,7 @@ class Checkpoints:
             "optimizer": _optimizer_record(state, tensors),
             "scaler": state.scaler.state_dict(),
             "validation": [[step, *score] for step, score in state.history.validation.items()],
+            "shorter": list(state.history.shorter.items()),
             "signal": state.history.signal,
         }
         try:
@@ -89,7 +93,8 @@ class Checkpoints:
         partial = self._file.with_name(PARTIAL_FILE)
         try:
             self._file.parent.mkdir(exist_ok=True)
-            safetensors.torch.save_file(tensors, partial, {"normkit": header})
+            checksum = _checksum(header, sorted(tensors), tensors.__getitem__)
+            safetensors.torch.save_file(tensors, partial, {"normkit": header, "sha256": checksum})
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(self._file)
@@ -112,7 +117,11 @@ class Checkpoints:
             return None
         try:
             with safe_open(self._file, "pt") as file:
-                document = _FORMAT.migrate(json.loads(file.metadata()["normkit"]), self._file)
+                header, checksum = file.metadata()["normkit"], file.metadata().get("sha256")
+                document = _FORMAT.migrate(json.loads(header), self._file)
+                # The first release wrote no checksum, and had one size only.
+                if checksum and checksum != _checksum(header, sorted(file.keys()), file.get_tensor):
+                    raise ValueError("its checksum does not match")
                 if not document["run"].items() <= state.entry._asdict().items():
                     return None  # that run has finished
                 for name, tensor in _model_tensors(state.model).items():
@@ -143,11 +152,54 @@ class Checkpoints:
         for name in _SERIES:
             getattr(history, name).extend(fetch(f"history/{name}").tolist())
         history.validation |= {step: Score(*score) for step, *score in document["validation"]}
+        history.shorter |= dict(document.get("shorter", ()))
         history.signal |= document["signal"]
         for kind, (module, where) in _generators(self._device).items():
             states = fetch(f"random/{kind}")
             if self._team.rank < len(states):
                 module.set_rng_state(states[self._team.rank].clone(), *where)
+
+
+@contextlib.contextmanager
+def rewound(state: State, device: str) -> Iterator[None]:
+    """Put a run back afterwards to where it is now. The copy waits in host memory."""
+
+    def kept(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
+
+    model, optimizer = state.model, state.optimizer
+    tensors = {name: kept(tensor) for name, tensor in _model_tensors(model).items()}
+    moments = [
+        (parameter, key, kept(value), getattr(value, "device", None))
+        for parameter, values in optimizer.state.items()
+        for key, value in values.items()
+    ]
+    groups, scaler = [dict(group) for group in optimizer.param_groups], state.scaler.state_dict()
+    generators = _generators(torch.device(device)).values()
+    random_states = [module.get_rng_state(*where) for module, where in generators]
+    yield
+    with torch.no_grad():
+        for name, tensor in _model_tensors(model).items():
+            tensor.copy_(tensors[name])
+    optimizer.state.clear()
+    for parameter, key, value, home in moments:
+        optimizer.state[parameter][key] = value if home is None else value.to(home)
+    for group, values in zip(optimizer.param_groups, groups, strict=True):
+        group.clear()
+        group.update(values)
+    state.scaler.load_state_dict(scaler)
+    for (module, where), random_state in zip(generators, random_states, strict=True):
+        module.set_rng_state(random_state, *where)
+
+
+def _checksum(header: str, names: Iterable[str], read: Callable[[str], Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in names:
+        digest.update(name.encode())
+        digest.update(read(name).reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _model_tensors(model: nn.Module) -> dict[str, Tensor]:

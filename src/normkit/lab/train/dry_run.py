@@ -1,36 +1,109 @@
 """One step of each variant before any run, so that a fault shows before time is spent."""
 
+import contextlib
+import math
+import statistics
 import traceback
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
 from normkit import catalog
 from normkit._model.inputs import summarize
-from normkit._model.state import preserved
-from normkit._variant import Variant
 from normkit.errors import NormkitError, OptionError
+from normkit.functional.backend import current_backend, triton_is_installed
 from normkit.functional.ranks import gathered
+from normkit.lab.bench.turns import take_turns
+from normkit.lab.config import Size
+from normkit.lab.data.batches import map_tensors
 from normkit.lab.distributed.whole_batch import mixing_layers
 from normkit.lab.models.transformer import GPT
 from normkit.lab.results.run import Entry, storable
-from normkit.lab.train.memory import activations
+from normkit.lab.seeding import seed_python
+from normkit.lab.train.causality import sees_the_future
+from normkit.lab.train.memory import activations, model_bytes, optimizer_bytes
 from normkit.lab.train.trainer import Needs, Trainer
 
-_FADED = 1e-5  # the share of the gradient's norm that arrives at the embeddings
+_FADED = 1e-5  # the fraction of the gradient's norm that arrives at the embeddings
+_BLOWN_UP = 10  # times the initial loss, where that of a blind guess is unknown
+_TIMED_BYTES = 1 << 31  # to take turns, all variants must be in memory at once
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 20
 
 
-class DryRun(NamedTuple):
-    needs: Needs
-    signature: list[float | None]  # size, loss and gradient norm: these tell two methods apart
+@dataclass
+class DryRuns:
+    """What the dry runs show.
+
+    Attributes:
+        variants: Each row's entry in ``results.json``.
+        needs: By variant and size.
+        notices: For the reader of the results.
+    """
+
+    variants: dict[str, dict[str, Any]]
+    needs: dict[tuple[str, Size], Needs]
     notices: list[str]
 
 
-def dry_run(trainer: Trainer, variant: str) -> DryRun:
-    """Take one step from the start of seed 0. Refuse a variant that cannot be compared."""
+def dry_run(trainer: Trainer, on_variant: Callable[[str], None]) -> DryRuns:
+    """Take one step of each variant at each size, and refuse one that cannot be compared.
+
+    Then the variants take steps in turns, which times them all on the same state of the machine.
+    """
+    settings, prepared = trainer.settings, trainer.prepared
+    found = DryRuns({name: _describe(trainer, name) for name in prepared.choices}, {}, [])
+    steps: dict[str, Callable[[], Any]] = {}
+    held = 0
+    for name, variant in found.variants.items():
+        on_variant(name)
+        for size in settings.sizes:
+            with _explaining(trainer, name):
+                trial = _Trial(trainer, Entry(name, 0, variant["learning_rates"][0], *size))
+            found.needs[name, size] = trial.needs
+        variant |= {"signature": trial.signature, "initial_loss": storable(trial.initial_loss)[0]}
+        found.notices += trial.notices
+        held += trial.bytes
+        steps = steps | {name: trial.step} if held <= _TIMED_BYTES else {}
+        del trial
+    if len(steps) > 1 and trainer.team.size == 1:
+        rounds = min(max(settings.steps // 5, _FEWEST_ROUNDS), _MOST_ROUNDS)
+        for name, seconds in take_turns(steps, rounds).items():
+            found.variants[name]["step_seconds"] = statistics.median(seconds)
+    found.notices = [*prepared.notices(), *found.notices]
+    return found
+
+
+def _describe(trainer: Trainer, variant: str) -> dict[str, Any]:
+    choice, optimizer = trainer.prepared.choices[variant], trainer.optimizer_plan(variant)
+    notes, layers, line = trainer.prepared.descriptions[variant]
+    parts = choice._asdict()
+    if choice.around is None:
+        del parts["around"]
+    return parts | {
+        "learning_rates": list(optimizer.learning_rates),
+        "recipe": "; ".join(filter(None, [*notes, optimizer.note])),
+        "fused": all(is_fused(layer, trainer.settings.device) for layer in layers),
+        "apply": line,
+    }
+
+
+def is_fused(method: str, device: str) -> bool:
+    """Whether kernels compute this layer on this device, if the backend allows."""
+    if "fused" not in (traits := catalog.lookup(method).traits) or current_backend() == "reference":
+        return False
+    if device.startswith("cuda"):  # Triton's kernels are for tokens, and torch has two of its own
+        has_triton = "per_token" in traits and triton_is_installed()
+        return has_triton or method in ("layernorm", "rmsnorm")
+    return device.startswith("cpu")
+
+
+@contextlib.contextmanager
+def _explaining(trainer: Trainer, variant: str) -> Iterator[None]:
     try:
-        return _rehearse(trainer, variant)
+        yield
     except NormkitError:
         raise
     except Exception as error:  # a method may be the user's own
@@ -53,49 +126,92 @@ def _obstacle_to_shards(error: Exception) -> str:
     return ""
 
 
-def _rehearse(trainer: Trainer, variant: str) -> DryRun:
-    team, settings, notices = trainer.team, trainer.settings, []
-    model = trainer.build(variant, seed=0)
-    batch = trainer.share(next(trainer.data.training_batches(settings.batch_size, seed=0)))
-    torch.manual_seed(0)
-    with activations(model) as saved:
-        own_loss = trainer.loss(model, batch)
-    own_loss.backward()
-    total_loss, activation_bytes = team.sum(own_loss.item(), saved.bytes)
-    if team.size > 1 and not trainer.is_sharded:  # DDP must first be told of unused parameters
-        for gradient in _gradients(model):
-            distributed.all_reduce(gradient.div_(team.size))
-    loss, gradient_norm = total_loss / team.size, _gradient_norm(model)
-    size = sum(parameter.numel() for parameter in model.parameters())
+class _Trial:
+    """One step of a variant, from the initialization of seed 0.
 
-    if not settings.for_images:
-        notices += _causality(trainer, variant, model, batch.inputs)
-    fades = isinstance(model, GPT) and _gradient_norm(model.embedding) < _FADED * gradient_norm
-    if loss > trainer.blown_up or fades:
-        fault = "grows" if loss > trainer.blown_up else "fades"
-        notices.append(
-            f"{variant} starts with a signal that {fault} from block to block, as this norm does "
-            "not hold the stream's size there. Try its options, or another placement."
-        )
-    if team.size > 1 and mixing_layers(model):
-        notices.append(
-            f"{variant} may mix the samples of a batch, so every process ran those layers on all "
-            "of it. That gives one process's losses, and costs speed and memory."
-        )
+    Attributes:
+        signature: Its size, loss and gradient norm, which tell two methods apart.
+        initial_loss: On the tuning split, before the step.
+        bytes: Of the model and its optimizer, which :meth:`step` keeps alive.
+    """
 
-    # The optimizer's options and the training hooks show their faults only in a whole step.
-    entry = Entry(
-        variant, 0, trainer.optimizer_plan(variant).learning_rates[0], *settings.sizes[-1]
-    )
-    state, attachment = trainer.start(entry, model, steps=1)
-    trainer.step(model, state, attachment, batch)
-    with torch.no_grad():  # a batch that is too large to score must not wait for a run to show
-        rows = trainer.evaluation_batch(model)
-        scored = trainer.data.held_out("tune", rows, settings.eval_tokens)
-        trainer.loss(model.eval(), next(scored).to(settings.device))
-    has_unused = team.any(any(p.requires_grad and p.grad is None for p in model.parameters()))
-    needs = Needs(int(activation_bytes), has_unused)
-    return DryRun(needs, storable(size, loss, gradient_norm), notices)
+    def __init__(self, trainer: Trainer, entry: Entry) -> None:
+        team, prepared = trainer.team, trainer.prepared
+        self._trainer, self._variant = trainer, entry.variant
+        self._model = model = trainer.build(entry)
+        self._batch = batch = next(trainer.training_batches(seed=0))
+        torch.manual_seed(0)
+        seed_python(0, "dry run")
+        with activations(model) as saved:
+            own_loss = trainer.loss(model, map_tensors(Tensor.clone, batch))
+        own_loss.backward()
+        total_loss, activation_bytes = team.sum(own_loss.item(), saved.bytes)
+        if team.size > 1 and not trainer.is_sharded:  # DDP must first be told of unused parameters
+            for gradient in _gradients(model):
+                distributed.all_reduce(gradient.div_(team.size))
+        loss, gradient_norm = total_loss / team.size, _gradient_norm(model)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        self.signature = storable(size, loss, gradient_norm, *prepared.signature)
+        self.notices = [*self._causality(), *self._remarks(loss, gradient_norm)]
+        self.initial_loss = trainer.evaluate(model, "tune").loss
+
+        # The optimizer's options and the training hooks show their faults only in a whole step.
+        self._state, self._attachment = trainer.start(entry, model, steps=1)
+        self.step()
+        self.bytes = model_bytes(model) + optimizer_bytes(self._state.optimizer)
+        has_unused = team.any(any(p.requires_grad and p.grad is None for p in model.parameters()))
+        if prepared.blind_loss is None:
+            start = max(filter(math.isfinite, (loss, self.initial_loss)), default=math.inf)
+            blown_up = start + (_BLOWN_UP - 1) * abs(start)
+        else:
+            blown_up = 2 * prepared.blind_loss
+        targets = prepared.task.weight(batch, trainer.call(model, batch))
+        self.needs = Needs(int(activation_bytes), has_unused, blown_up, targets)
+
+    def step(self) -> None:
+        self._trainer.step(self._model, self._state, self._attachment, self._batch)
+
+    def _remarks(self, loss: float, gradient_norm: float) -> Iterator[str]:
+        model, blind_loss = self._model, self._trainer.prepared.blind_loss
+        grows = blind_loss is not None and loss > 2 * blind_loss
+        fades = isinstance(model, GPT) and _gradient_norm(model.embedding) < _FADED * gradient_norm
+        if grows or fades:
+            yield (
+                f"{self._variant} starts with a signal that {'grows' if grows else 'fades'} from "
+                "block to block, as this norm does not hold the residual stream's size there. Try "
+                "its options, or another placement."
+            )
+        if self._trainer.team.size > 1 and mixing_layers(model):
+            yield (
+                f"{self._variant} may mix the samples of a batch, so every process ran those "
+                "layers on all of it. That gives one process's losses, and costs speed and memory."
+            )
+
+    def _causality(self) -> Iterator[str]:
+        trainer, team = self._trainer, self._trainer.team
+        if not trainer.prepared.is_causal:
+            return
+        call = trainer.call(self._model, trainer.share(self._batch))
+
+        def sees_ahead(training: bool) -> bool:
+            sees = sees_the_future(self._model, call, training=training, alter=team.leads)
+            return team.any(team.leads and sees)
+
+        if sees_ahead(training=False):
+            fix = "a method that does not mix positions"
+            fix += ", and a causal architecture" * trainer.settings.is_from_transformers
+            raise OptionError(
+                f"{self._variant} lets a token see later ones, so its loss would mean nothing. A "
+                f"language model needs {fix}."
+            )
+        layers = trainer.prepared.descriptions[self._variant].layers
+        if sees_ahead(training=True) or any(
+            "sees_ahead" in catalog.lookup(n).traits for n in layers
+        ):
+            yield (
+                f"{self._variant} lets a token see the future in training. Validation runs in eval "
+                "mode, where it does not."
+            )
 
 
 def _gradients(module: nn.Module) -> list[Tensor]:
@@ -104,35 +220,3 @@ def _gradients(module: nn.Module) -> list[Tensor]:
 
 def _gradient_norm(module: nn.Module) -> float:
     return gathered(nn.utils.get_total_norm(_gradients(module))).item()
-
-
-def _causality(trainer: Trainer, variant: str, model: nn.Module, tokens: Tensor) -> list[str]:
-    if _sees_the_future(trainer, model.eval(), tokens):
-        fix = "a method that does not mix positions"
-        fix += ", and a causal architecture" * (trainer.architecture is not None)
-        raise OptionError(
-            f"{variant} lets a token see later ones, so its loss would mean nothing. A language "
-            f"model needs {fix}."
-        )
-    norm = trainer.choices[variant].norm
-    declared = norm and "sees_ahead" in catalog.lookup(Variant.parse(norm).method).traits
-    if not (_sees_the_future(trainer, model.train(), tokens) or declared):
-        return []
-    return [
-        f"{variant} lets a token see the future in training. Validation runs in eval mode, where "
-        "it does not."
-    ]
-
-
-def _sees_the_future(trainer: Trainer, model: nn.Module, tokens: Tensor) -> bool:
-    """Change the second half of the whole batch's first sequence, and watch the first half."""
-    half, altered, leads = tokens.size(1) // 2, tokens.clone(), trainer.team.leads
-    if leads:
-        altered[0, half:] = trainer.data.outputs - 1 - tokens[0, half:]
-    early = []
-    for batch in (tokens, altered):
-        torch.manual_seed(0)
-        with torch.no_grad(), preserved(model):  # as state may move
-            early.append(model(batch)[0, :half])
-    is_same = torch.allclose(early[0], early[1], rtol=1e-4, atol=1e-5, equal_nan=True)
-    return trainer.team.any(leads and not is_same)

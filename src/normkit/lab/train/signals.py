@@ -1,7 +1,8 @@
 """What a run's norms do to its signal, measured as it trains."""
 
-from torch import Tensor, nn
+from torch import nn
 
+from normkit._model.inputs import Example
 from normkit.diagnostics import Monitor
 from normkit.diagnostics.report import block_rows
 from normkit.errors import NormkitError
@@ -18,10 +19,10 @@ class Signals:
     def __init__(self, model: nn.Module, curves: dict[str, Curve]) -> None:
         self._monitor, self._curves = Monitor(model, every=1), curves
 
-    def measure(self, step: int, tokens: Tensor, unclipped: float) -> None:
+    def measure(self, step: int, call: Example, unclipped: float) -> None:
         """``unclipped`` is the factor that gives the model's gradients their first size back."""
         try:
-            numbers = self._monitor.step(tokens)
+            numbers = self._monitor.step(call)
         except NormkitError:
             return  # a method that cannot be traced loses its curves, and keeps its place
         assert self._monitor.latest

@@ -1,103 +1,119 @@
-"""One run: a variant, a seed and a learning rate."""
+"""The one training loop: a run of a variant, at a seed, a learning rate and a size."""
 
 import contextlib
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
+from normkit._model.inputs import Example
+from normkit._model.state import evaluating
 from normkit.functional.ranks import gathered
-from normkit.lab.config import Settings
-from normkit.lab.data.batches import Batch, Data
+from normkit.lab.config import Settings, Size
+from normkit.lab.data.batches import count_rows, take_rows, to_device
 from normkit.lab.distributed import parallel
 from normkit.lab.distributed.context import DistributedContext
 from normkit.lab.distributed.whole_batch import mixing_layers
-from normkit.lab.models import building
-from normkit.lab.models.architecture import Architecture
-from normkit.lab.results.run import Entry, Run
-from normkit.lab.train.checkpoint import Checkpoints, State
+from normkit.lab.models.swapping import own_model
+from normkit.lab.prepared import PreparedTask
+from normkit.lab.results.run import Entry, Run, Stage, storable
+from normkit.lab.seeding import seed_python
+from normkit.lab.train import optimizers
+from normkit.lab.train.checkpoint import Checkpoints, State, rewound
 from normkit.lab.train.history import History, Score
 from normkit.lab.train.memory import model_bytes, optimizer_bytes
-from normkit.lab.train.optimizers import OptimizerPlan
 from normkit.lab.train.signals import Signals
-from normkit.lab.variants import Choice
+from normkit.nn import token_mask
 from normkit.nn.placements.base import Setup
 from normkit.optim import Attachment, attach
 
-_WARMUP_SHARE, _FINAL_SHARE, _CLIP = 0.1, 0.1, 1.0
 _SMALLEST_SCALE = 2.0**-14
 _VALIDATIONS = 4
 _EVALUATION_BATCH = 24
-_FEWEST_OUTPUTS = 10  # with two classes, mere overfitting can double a blind guess's loss
-_SEEDS_A_RANK = 1 << 16  # more than a comparison can have
-
-
-def schedule(step: int, steps: int, warms_up: bool = True) -> float:
-    """The share of the peak rate at ``step``, from 1: a linear warm-up, then a cosine."""
-    warmup = math.ceil(_WARMUP_SHARE * steps) if warms_up else 1
-    if step <= warmup:
-        return step / warmup
-    cosine = math.cos(math.pi * (step - warmup) / (steps - warmup))
-    return _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + cosine) / 2
+_COOL_DOWN_FRACTION = 0.2  # of a shorter length, as in Hägele et al., arXiv:2405.18392
+_SEEDS_PER_RANK = 1 << 16  # more than a comparison can have
 
 
 class Needs(NamedTuple):
-    """What a variant's rehearsal tells its runs."""
+    """What a variant's dry run tells its runs.
+
+    Attributes:
+        blown_up: A run that ends with a higher loss has diverged, though the loss is finite.
+        targets: How many a training batch has.
+    """
 
     activation_bytes: int
     has_unused_parameters: bool
+    blown_up: float
+    targets: float
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """Trains variants under one set of conditions.
+    """Trains variants on one task.
 
-    In a team, each process takes a share of every batch, and all get the same losses.
+    Several processes each take a share of every batch, and all get the same losses.
     """
 
     settings: Settings
-    data: Data
-    choices: Mapping[str, Choice]
-    architecture: Architecture | None = None
+    prepared: PreparedTask
     team: DistributedContext = field(default_factory=DistributedContext)
-
-    @property
-    def blown_up(self) -> float:
-        """A finite loss of twice a blind guess's has diverged all the same."""
-        return 2 * math.log(max(self.data.outputs, _FEWEST_OUTPUTS))
 
     @property
     def is_sharded(self) -> bool:
         return self.team.size > 1 and self.settings.parallel == "fsdp"
 
-    def build(self, variant: str, seed: int) -> nn.Module:
-        settings, choice = self.settings, self.choices[variant]
-        model = building.build(choice, settings, self.data.outputs, seed, self.architecture)
+    def build(self, entry: Entry) -> nn.Module:
+        choice, device = self.prepared.choices[entry.variant], self.settings.device
+        model = self.prepared.build(choice, Size(entry.blocks, entry.width), entry.seed)
         if self.team.size == 1:
-            return model.to(settings.device)
-        return parallel.placed(model, settings.device, sharded=self.is_sharded)
+            return model.to(device)
+        return parallel.placed(model, device, sharded=self.is_sharded)
 
-    def optimizer_plan(self, variant: str) -> OptimizerPlan:
-        return OptimizerPlan(self.choices[variant].optimizer, self.settings, self.architecture)
+    def optimizer_plan(self, variant: str) -> optimizers.OptimizerPlan:
+        optimizer = self.prepared.choices[variant].optimizer
+        return optimizers.OptimizerPlan(optimizer, self.settings, self.prepared)
 
-    def share(self, batch: Batch) -> Batch:
-        return Batch(*map(self.team.share, batch)).to(self.settings.device)
+    def training_batches(self, seed: int, skip: int = 0) -> Iterator[Any]:
+        batches = self.prepared.data.training_batches(self.settings.batch_size, seed, skip)
+        return (to_device(batch, self.settings.device) for batch in batches)
 
-    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        dtype = getattr(torch, self.settings.precision)
-        mixed = dtype != torch.float32
-        with torch.autocast(inputs.device.type, dtype) if mixed else contextlib.nullcontext():
-            return model(inputs).flatten(0, -2).float()
+    def share(self, batch: Any) -> Any:
+        """Return this process's samples. A batch that cannot be shared evenly goes to all whole."""
+        rows, rest = divmod(count_rows(batch), self.team.size)
+        if self.team.size == 1 or rest or not self.prepared.is_separable:
+            return batch
+        return take_rows(batch, slice(self.team.rank * rows, (self.team.rank + 1) * rows))
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return cross_entropy(self.logits(model, batch.inputs), batch.targets.flatten())
+    def call(self, model: nn.Module, batch: Any) -> Example:
+        return self.prepared.task.call(own_model(model), batch)
+
+    def forward(self, model: nn.Module, batch: Any, call: Example) -> tuple[Any, Tensor]:
+        """Return the output and the loss."""
+        with contextlib.ExitStack() as stack:
+            if (dtype := getattr(torch, self.settings.precision)) != torch.float32:
+                stack.enter_context(torch.autocast(torch.device(self.settings.device).type, dtype))
+            has_more = len(call.args) + len(call.kwargs) > 1
+            if has_more and (mask := call.padding(own_model(model))) is not None:
+                stack.enter_context(token_mask(model, mask))
+            output = model(*call.args, **call.kwargs)
+            return output, self.prepared.task.loss(output, batch)
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return this process's loss. The mean over the processes is the whole batch's."""
+        own = self.share(batch)
+        call, weigh = self.call(model, own), self.prepared.task.weight
+        loss = self.forward(model, own, call)[1]
+        if own is batch:
+            return loss
+        fraction = weigh(own, call) / max(weigh(batch, call), 1)  # shares differ in their padding
+        return loss * (fraction * self.team.size) if fraction else loss.nan_to_num() * 0
 
     def evaluation_batch(self, model: nn.Module) -> int:
         """A layer that mixes samples may do so in eval, and gets the batches of one process."""
@@ -106,23 +122,23 @@ class Trainer:
             return self.settings.batch_size // ways
         return max(2 * self.settings.batch_size // ways, _EVALUATION_BATCH)
 
-    @torch.no_grad()
     def evaluate(self, model: nn.Module, split: str) -> Score:
         """Score a split, whose batches the processes take in turn."""
-        team, loss, right, count = self.team, 0.0, 0.0, 0.0
-        model.eval()
-        batches = self.data.held_out(split, self.evaluation_batch(model), self.settings.eval_tokens)
-        while turn := list(itertools.islice(batches, team.size)):
-            # A process with no batch left repeats one, as the others need its shards.
-            inputs, targets = turn[team.rank % len(turn)].to(self.settings.device)
-            logits, targets = self.logits(model, inputs), targets.flatten()
-            if team.rank < len(turn):
-                loss += cross_entropy(logits, targets, reduction="sum").item()
-                right += (logits.argmax(-1) == targets).sum().item()
-                count += len(targets)
-        model.train()
-        loss, right, count = team.sum(loss, right, count)
-        return Score(loss / count, right / count)
+        task, team, totals = self.prepared.task, self.team, [0.0, 0.0, 0.0]
+        rows, most = self.evaluation_batch(model), self.settings.eval_tokens
+        batches = self.prepared.data.held_out(split, rows, most)
+        with evaluating(model):
+            while turn := list(itertools.islice(batches, team.size)):
+                # A process with no batch left repeats one, as the others need its shards.
+                batch = to_device(turn[team.rank % len(turn)], self.settings.device)
+                call = self.call(model, batch)
+                output, loss = self.forward(model, batch, call)
+                if team.rank < len(turn) and (weight := task.weight(batch, call)):
+                    metric = float(task.metric(output, batch)) if task.metric else math.nan
+                    values = (loss.item(), metric, 1)
+                    totals = [total + weight * v for total, v in zip(totals, values, strict=True)]
+        total_loss, total_metric, count = team.sum(*totals)
+        return Score(total_loss / count, total_metric / count)
 
     def start(self, entry: Entry, model: nn.Module, steps: int) -> tuple[State, Attachment]:
         optimizer = self.optimizer_plan(entry.variant).build(model, entry.learning_rate)
@@ -132,7 +148,7 @@ class Trainer:
         return State(entry, model, optimizer, scaler, History()), attachment
 
     def step(
-        self, model: nn.Module, state: State, attachment: Attachment, batch: Batch
+        self, model: nn.Module, state: State, attachment: Attachment, batch: Any
     ) -> tuple[float, float]:
         """Update the model, and return the loss and the gradient's norm.
 
@@ -141,12 +157,13 @@ class Trainer:
         """
         optimizer, scaler = state.optimizer, state.scaler
         while True:
-            optimizer.zero_grad()
+            model.zero_grad()
             loss = self.loss(model, batch)
             scaler.scale(loss + attachment.auxiliary_loss()).backward()
             scaler.unscale_(optimizer)
-            length = nn.utils.clip_grad_norm_(model.parameters(), _CLIP)
-            gradient_norm = gathered(length).item()
+            trained = [p for group in optimizer.param_groups for p in group["params"]]
+            parameters = trained if self.prepared.task.optimizer else model.parameters()
+            gradient_norm = gathered(nn.utils.clip_grad_norm_(parameters, self._clip)).item()
             scaler.step(optimizer)
             scaler.update()
             # This waits for the device, so the caller's clock is right.
@@ -164,27 +181,33 @@ class Trainer:
         checkpoints: Checkpoints | None,
     ) -> Run:
         """Train from the start, or from the entry's checkpoint."""
-        steps, device = self.settings.steps, self.settings.device
-        model = self.build(entry.variant, entry.seed)
+        steps, model = self.settings.steps, self.build(entry)
         # For any method that draws random numbers. On a whole batch all must draw the same ones.
         stream = 0 if mixing_layers(model) else self.team.rank
-        torch.manual_seed(entry.seed + _SEEDS_A_RANK * stream)
+        torch.manual_seed(entry.seed + _SEEDS_PER_RANK * stream)
         state, attachment = self.start(entry, model, steps)
-        peaks = [group["lr"] for group in state.optimizer.param_groups]
+        own_schedule = self.prepared.task.schedule
+        schedule = optimizers.Schedule(state.optimizer, steps, self._warmup(model), own_schedule)
         if checkpoints:
             checkpoints.restore(state)
         joined = model
         if self.team.size > 1 and not self.is_sharded:
             joined = parallel.replicated(model, has_unused=needs.has_unused_parameters)
-        history, warms_up = state.history, getattr(model, "setup", Setup()).warms_up
-        signals = Signals(model, history.signal)
+        history = state.history
+        signals = Signals(model, history.signal) if self._is_diagnosed(entry) else None
         validations = {-(-steps * k // _VALIDATIONS) for k in range(1, _VALIDATIONS + 1)}
 
+        def update(step: int, batch: Any) -> tuple[float, float]:
+            seed_python(entry.seed, f"step {step}")
+            return self.step(joined, state, attachment, batch)
+
         for step, batch in self._batches(entry.seed, done=len(history.losses)):
-            own, start = self.share(batch), time.perf_counter()
-            for group, peak in zip(state.optimizer.param_groups, peaks, strict=True):
-                group["lr"] = peak * schedule(step, steps, warms_up)
-            loss, gradient_norm = self.step(joined, state, attachment, own)
+            schedule.go_to(step)
+            for length in self.settings.lengths[:-1]:
+                if step == length + 1 - math.ceil(_COOL_DOWN_FRACTION * length):
+                    history.shorter[length] = self._cool_down(state, update, step, length)
+            start = time.perf_counter()
+            loss, gradient_norm = update(step, batch)
             history.seconds.append(time.perf_counter() - start)
             history.losses.append(loss)
             history.gradient_norms.append(gradient_norm)
@@ -193,38 +216,78 @@ class Trainer:
                 break
             if step in validations:
                 history.validation[step] = self.evaluate(model, "validation")
-                if not self.is_sharded:  # a diagnosis needs the whole model
-                    sample = batch.inputs[: self.evaluation_batch(model)].to(device)
-                    signals.measure(step, sample, max(1, gradient_norm / _CLIP))
+                if signals:
+                    sample = take_rows(batch, slice(self.evaluation_batch(model)))
+                    call = self.call(model, sample if self.prepared.is_separable else batch)
+                    signals.measure(step, call, max(1, gradient_norm / self._clip))
             if checkpoints and step < steps:
                 checkpoints.save_if_due(state)
-        return self._result(state, needs, batch.targets.numel())
+        return self._result(state, needs)
 
-    def _batches(self, seed: int, done: int) -> Iterator[tuple[int, Batch]]:
-        batches = self.data.training_batches(self.settings.batch_size, seed, done)
-        return zip(range(done + 1, self.settings.steps + 1), batches, strict=False)
+    @property
+    def _clip(self) -> float:
+        return self.prepared.task.max_grad_norm or math.inf
 
-    def _result(self, state: State, needs: Needs, targets: int) -> Run:
+    def _warmup(self, model: nn.Module) -> int:
+        settings, setup = self.settings, getattr(model, "setup", None)
+        if settings.warmup is not None:
+            return settings.warmup
+        if isinstance(setup, Setup) and not setup.warms_up:
+            return 0
+        # The shortest length must have its share of steps at the peak.
+        return min(optimizers.default_warmup(settings.steps), -(-settings.lengths[0] // 2))
+
+    def _is_diagnosed(self, entry: Entry) -> bool:
+        """A diagnosis needs the whole model, and costs too much for the runs of the search."""
+        is_largest = (entry.blocks, entry.width) == self.settings.sizes[-1]
+        return is_largest and entry.seed == min(1, self.settings.seeds - 1) and not self.is_sharded
+
+    def _batches(self, seed: int, done: int) -> Iterator[tuple[int, Any]]:
+        steps = range(done + 1, self.settings.steps + 1)
+        return zip(steps, self.training_batches(seed, done), strict=False)
+
+    def _cool_down(
+        self, state: State, update: Callable[[int, Any], tuple[float, float]], first: int, last: int
+    ) -> float:
+        """Return the validation loss of a branch that ends at step ``last``, and undo the branch.
+
+        It takes the run's own batches, while the learning rate falls linearly to a tenth.
+        """
+        steps, rates = range(first, last + 1), optimizers.learning_rates(state.optimizer)
+        batches = self.training_batches(state.entry.seed, skip=first - 1)
+        with rewound(state, self.settings.device):
+            for step, batch in zip(steps, batches, strict=False):
+                fall = (1 - optimizers.FINAL_FRACTION) * (step + 1 - first) / len(steps)
+                optimizers.set_learning_rates(state.optimizer, rates, 1 - fall)
+                if not math.isfinite(update(step, batch)[0]):
+                    return math.nan
+            return self.evaluate(state.model, "validation").loss
+
+    def _result(self, state: State, needs: Needs) -> Run:
         entry, model, history = state.entry, state.model, state.history
         final = history.validation.get(self.settings.steps, Score(math.nan, math.nan))
         tune_loss = self.evaluate(model, "tune").loss if math.isfinite(final.loss) else math.nan
-        # The tuning loss decides a blow-up: validation must not steer the choice of rate.
-        diverged = not tune_loss < self.blown_up
+        # The tuning loss decides a blow-up: validation must not steer the choice of learning rate.
+        diverged = not -math.inf < tune_loss <= needs.blown_up
         state_bytes = optimizer_bytes(state.optimizer)
+        shorter = [
+            Stage(steps=length, val_loss=storable(loss)[0])
+            for length, loss in sorted(history.shorter.items())
+        ]
         return Run(
             variant=entry.variant,
             seed=entry.seed,
             learning_rate=entry.learning_rate,
             blocks=entry.blocks,
             width=entry.width,
-            shorter=[],
-            spikes=None,
             val_loss=None if diverged else final.loss,
             tune_loss=None if diverged else tune_loss,
-            val_accuracy=None if diverged else final.accuracy,
+            val_accuracy=None if diverged else storable(final.metric)[0],
+            shorter=[] if diverged else shorter,
             diverged=diverged,
+            spikes=history.count_spikes(),
             steps=len(history.losses),
-            tokens_per_second=targets / statistics.median(history.seconds),
+            tokens_per_second=needs.targets / statistics.median(history.seconds),
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             memory_bytes=needs.activation_bytes + model_bytes(model) + state_bytes,
             activation_bytes=needs.activation_bytes,

@@ -5,16 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
-from normkit.lab.data.batches import Batch, Data
+from normkit.lab.data.batches import Batch
+from normkit.lab.data.corpus import Corpus
+from normkit.lab.data.images import Images
 from normkit.lab.distributed.context import DistributedContext
 
 
 class Relay:
     """Gives every process the leader's batches, whole. Only the leader calls ``load``."""
 
-    _data: Data
+    _data: Corpus | Images
 
-    def __init__(self, load: Callable[[], Data], team: DistributedContext) -> None:
+    def __init__(self, load: Callable[[], Corpus | Images], team: DistributedContext) -> None:
         def read() -> tuple[int, dict[str, Any]]:
             self._data = load()
             return self._data.outputs, self._data.describe()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 import normkit
+from normkit._model.state import preserved
 from normkit.errors import OptionError
 
 
@@ -26,9 +27,9 @@ def usable_device(name: str) -> torch.device:
     return device
 
 
-def check_memory(device: torch.device, needed: int) -> None:
+def check_memory(device: str, needed: int) -> None:
     """Refuse at once what would bring the machine to a halt. An accelerator refuses by itself."""
-    if device.type == "cpu" and hasattr(os, "sysconf"):
+    if device.startswith("cpu") and hasattr(os, "sysconf"):
         installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if needed > installed:
             raise OptionError(
@@ -45,6 +46,7 @@ def ready_to_train(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(others, device_type=device.type),
+        preserved(torch.nn.Module()),  # the generators of Python and NumPy too
     ):
         yield
 
