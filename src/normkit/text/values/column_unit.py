@@ -161,7 +161,8 @@ class ColumnUnit:
         # their unit for the column's.
         clear = 2 * dimensions[dimension] > dimensions.total() and MONEY not in dimensions
         if len(dimensions) > 1 and not (clear or self._own.unit):
-            raise Undecided(f"it mixes {_listed(units)}. Pass --unit COLUMN=UNIT to convert some.")
+            mixed = _listed({*units, *named})
+            raise Undecided(f"it mixes {mixed}. Pass --unit COLUMN=UNIT to convert some.")
         if not named and unitless > units.total() and (profile.bare or dimension != MONEY):
             self.notes.append(
                 f"too few cells are in {_listed(units)} for that to be the column's unit. "

@@ -17,7 +17,8 @@ DATES = re.compile(r"\b(?:date|datum|dob|day|born|birthday)\b")
 YEARS = re.compile(r"\b(?:year|yr|season|cycle|jahr|année|año|anno|ano|jaar)\b")
 SIGNED = re.compile(  # where brackets are an accountant's minus, and a plus is only a sign
     r"^(?!.*\b(?:year|rank|note)s?\b).*\b(?:amount|balance|profit|loss|income|earnings|revenue"
-    r"|cash|net|debit|credit|change|growth|return|margin|variance|diff|difference)s?\b"
+    r"|price|cost|payment|expense|refund|sale|cash|net|debit|credit|change|growth|return|margin"
+    r"|variance|diff|difference)s?\b"
 )
 LARGE = re.compile(  # where k and M are thousand and million
     r"\b(?:amount|salary|pay|price|cost|revenue|sales|budget|income|profit|funding|population"
