@@ -58,7 +58,8 @@ def cleaned(tmp_path):
         ("UTF-8", "208 156|1052|decimal", "--kind", {"kind": "number"}, "208156|1052|decimal"),
         ("dose", "5 mg|10 mg|2", "--bare-unit", {"bare_unit": "mg"}, "5|10|2"),
         ("Fuel", "1 gal|2 l|3 l", "--unit", {"unit": "l"}, "3.785411784|2|3"),
-        ("Oil change", "212 °F|20 °C", "--unit", {"unit": "°C"}, "100|20"),
+        ("Oil change", "212 °F|20 °C", "--unit", {"unit": "absolute °C"}, "100|20"),
+        ("Rise", "9 °F|20 °C", "--unit", {"unit": "delta °C"}, "5|20"),
         ("RAM", "500 MB|2 GB", "--unit", {"unit": "GB"}, "0.5|2"),
     ],
 )
@@ -144,6 +145,10 @@ def test_these_stay(cells):
 )
 def test_a_year_in_the_same_row_settles_century_and_order(cleaned, table, expected):
     assert cleaned(f"date,year\n{table}") == f"date,year\n{expected or table}"
+
+
+def test_a_unit_alone_does_not_tell_temperatures_from_their_differences():
+    assert normalized("Rise", "9 °F|18 °F", unit="°C") == ("Rise", "9 °F|18 °F")
 
 
 def test_a_century_for_all_columns_yields_to_the_table(cleaned):

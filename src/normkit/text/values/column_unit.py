@@ -17,9 +17,10 @@ _NAMED_M = re.compile(r"[(\[][mM][)\]]")
 _USUAL_CODES = {"$": "USD", "¥": "JPY"}
 _OTHER_DOLLARS = ("CAD", "AUD", "NZD", "SGD", "HKD", "MXN")
 
+_DIFFERENCES = {"°C": "delta_degC", "°F": "delta_degF"}  # 9 °F warmer is 5 °C warmer
 # Words in a column's name that give a unit another definition, in pint's terms.
 _REDEFINING = {
-    r"diff|differences?|delta|δ\w?|anomal(?:y|ies)": {"°C": "delta_degC", "°F": "delta_degF"},
+    r"diff|differences?|delta|δ\w?|anomal(?:y|ies)": _DIFFERENCES,
     "troy": {"oz": "troy_ounce", "lb": "troy_pound"},
     "imperial|imp|uk": {"gal": "imperial_gallon", "fl oz": "imperial_fluid_ounce"},
     "us": {"gal": "US_liquid_gallon", "fl oz": "US_fluid_ounce"},
@@ -28,13 +29,15 @@ _REDEFINING = {
 }
 # Words that only hint at another definition, so that these units are not converted unasked.
 _HINTING = {
-    "change|rise|increase|decrease|drop|gain|range|spread|swing|offset|error|tolerance|bias"
-    "|deviation|sd|std|variation|warming": ("°C", "°F"),
     "gold|silver|platinum|bullion|fluid|volume": ("oz",),
     "ram|memory|cache": ("kB", "MB", "GB", "TB"),
     "business|working|work|effort": ("day", "week"),
     "": ("gal", "fl oz"),
 }
+_MAYBE_DIFFERENCE = (
+    "change|rise|increase|decrease|drop|gain|range|spread|swing|offset|error|tolerance|bias"
+    "|deviation|sd|std|variation|warming"
+)
 
 
 class ColumnUnit:
@@ -67,6 +70,8 @@ class ColumnUnit:
             if self._named(words)
             for symbol, definition in definitions.items()
         }
+        if (settings.unit or "").startswith("delta "):
+            self._definitions |= _DIFFERENCES
         self._check_millions()
         self.target = self._choose()
         self._check_definitions()
@@ -131,9 +136,15 @@ class ColumnUnit:
 
     def _check_definitions(self) -> None:
         symbols = {unit.symbol for unit in self._units()}
-        if len(symbols) < 2 or self._own.unit:
+        if len(symbols) < 2:
             return
-        for words, doubtful in _HINTING.items():
+        told = "°C" in self._definitions or "absolute" in (self._profile.settings.unit or "")
+        if symbols & _DIFFERENCES.keys() and not told and (word := self._named(_MAYBE_DIFFERENCE)):
+            raise Undecided(
+                f"under {word[0]!r}, these may be temperatures or differences of them. "
+                "Pass --unit 'COLUMN=absolute °C' or 'COLUMN=delta °C'."
+            )
+        for words, doubtful in () if self._own.unit else _HINTING.items():
             unclear = symbols.intersection(doubtful) - self._definitions.keys()
             if unclear and (word := self._named(words)):
                 raise Undecided(

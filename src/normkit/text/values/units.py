@@ -219,8 +219,8 @@ def find_currency(text: str) -> Unit | None:
 
 
 def named_unit(name: str) -> Unit:
-    """Return the unit or currency that a setting names."""
-    if unit := find_unit(name) or find_currency(name):
+    """Return the unit or currency that a setting names, as in ``kg``, ``EUR`` or ``delta °C``."""
+    if unit := find_unit(re.sub("^(?:delta|absolute) ", "", name)) or find_currency(name):
         return unit
     raise unknown("unit", name[:40], [unit.symbol for unit in UNITS])
 
