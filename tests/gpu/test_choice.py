@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import normkit
 from normkit import functional
 from normkit.errors import BackendError
-from normkit.functional import backend, dispatch, self_check, shortcut, surrogate, tokens
+from normkit.functional import backend, dispatch, self_check, shortcut, surrogate
 from normkit.functional.methods import ms_norm
 
 triton = pytest.importorskip("triton")
@@ -32,7 +32,7 @@ def _as_in_a_new_process(monkeypatch):
     for name, empty in (("_passed", {}), ("_failures", {}), ("_announced", set())):
         monkeypatch.setattr(self_check, name, empty)
     if INTERPRETED:
-        for module in (backend, dispatch, ms_norm, surrogate, tokens):
+        for module in (backend, dispatch, ms_norm, self_check, surrogate):
             monkeypatch.setattr(module, "on_triton", lambda x, name: name in ("auto", "triton"))
         monkeypatch.setattr(shortcut, "_describe", lambda *_: None)  # its answer for a GPU's tensor
 

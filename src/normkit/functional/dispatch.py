@@ -7,179 +7,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.functional.backend import (
-    current_backend,
-    fall_back,
-    kernels_for,
-    on_triton,
-    takes_kernel,
-)
+from normkit.functional.autograd import Formula, bind, reference, run_backend
+from normkit.functional.backend import current_backend, fall_back, on_triton, takes_kernel
 from normkit.functional.self_check import trusted
-from normkit.functional.statistics import upcast
+from normkit.functional.shortcut import shortcut
 from normkit.kernels import FLOAT32, Kernel
 
-# formula(x, *parameters). Its arguments arrive in float32 or wider, and its result is cast back.
-Formula = Callable[..., Tensor]
+
+def with_kernel(plan: Callable[..., Kernel]) -> Callable[[Formula], Formula]:
+    """Give a formula a kernel, which :func:`evaluate` then runs in its place where it can.
+
+    Args:
+        plan: Takes the formula's arguments, checks them, and returns the kernel's settings. Its
+            answer is cached, so it may depend only on the options, on the dtype and width of
+            ``x``, and on the parameters' dtypes and shapes.
+    """
+
+    def attach(formula: Any) -> Formula:
+        formula.plan = plan
+        return formula
+
+    return attach
 
 
 def evaluate(
-    formula: Formula, x: Tensor, *parameters: Tensor | None, kernel: Kernel | None = None
+    formula: Any, x: Tensor, *parameters: Tensor | None, options: tuple[Any, ...] = ()
 ) -> Tensor:
-    """Return ``formula(x, *parameters)``, as a contiguous tensor."""
-    backend = current_backend()
-    if kernel is None:
-        fall_back("this method has no kernel", backend)
-    elif isinstance(kernel.constants[0], Tensor):  # it may want a gradient
-        fall_back("kernels take eps as a number", backend)
-    elif takes_kernel((x, *parameters), backend, gpu=True):
-        if not on_triton(x, backend):
-            return _run(formula, kernel, backend, x, None, *parameters)
-        # torch's own operation costs less to launch, which decides at most models' widths.
-        if backend == "auto" and (y := by_torch(kernel, x, parameters)) is not None:
-            return y
-        run = functools.partial(_run, formula, kernel)
-        if trusted(kernel, run, (x, None), parameters, backend):
-            return run(backend, x, None, *parameters)
-    return _reference(formula, kernel, x, parameters)
+    """Return ``formula(x, *parameters, *options)``, contiguous and in the dtype of ``x``.
+
+    The formula gets its tensors in float32 or wider.
+    """
+    if not hasattr(formula, "plan"):
+        fall_back("this method has no kernel", current_backend())
+        return reference(bind(formula, options), None, x, parameters)
+    y = shortcut(formula, options, x, parameters)
+    return plan_and_run(formula, options, x, parameters) if y is None else y
 
 
-def add_and_evaluate(
-    formula: Formula, x: Tensor, residual: Tensor, *parameters: Tensor | None, kernel: Kernel
-) -> tuple[Tensor, Tensor]:
-    """Return the formula's value at ``x + residual``, and that sum."""
-    backend = current_backend()
-    run = functools.partial(_run, formula, kernel)
-    if isinstance(kernel.constants[0], Tensor):
-        fall_back("kernels take eps as a number", backend)
-    elif takes_kernel((x, residual, *parameters), backend, gpu=True) and (
-        not on_triton(x, backend) or trusted(kernel, run, (x, residual), parameters, backend)
-    ):
-        return run(backend, x, residual, *parameters)
-    return _add_and_reference(formula, kernel, x, residual, parameters)
-
-
-def _run(
-    formula: Formula,
-    kernel: Kernel,
-    backend: str,
+def plan_and_run(
+    formula: Any,
+    options: tuple[Any, ...],
     x: Tensor,
-    residual: Tensor | None,
-    *parameters: Tensor | None,
-) -> Any:
-    """Return the output, and the sum too if there is a residual. The backend must be able to."""
-    if backend == "reference":
-        if residual is None:
-            return _reference(formula, kernel, x, parameters)
-        return _add_and_reference(formula, kernel, x, residual, parameters)
-    if needs_gradient(x, residual, *parameters):
-        return _Fused.apply(formula, kernel, backend, x, residual, *parameters)
-    y, total, _ = kernels_for(x, backend).forward(kernel, x, parameters, residual)
-    return y if total is None else (y, total)
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def layouts(*tensors: Tensor | None) -> list[Any]:
-    return [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-
-
-def backward_takes_kernel(ctx: Any, saved: Sequence[Any], *gradients: Tensor | None) -> bool:
-    backend, tensors = ctx.backend, (*saved, *gradients)
-    if layouts(*saved) != ctx.layouts:  # a kernel would read past their ends
-        fall_back("a saved-tensor hook changed the type or shape of a tensor", backend)
-        return False
-    if torch.is_grad_enabled():  # inside a backward, this means create_graph=True
-        fall_back("kernels have no second derivative", backend)
-        return False
-    return takes_kernel(tensors, backend, gpu=True)
-
-
-def _reference(
-    formula: Formula, kernel: Kernel | None, x: Tensor, parameters: Sequence[Tensor | None]
-) -> Tensor:
-    y = formula(upcast(x), *[None if tensor is None else upcast(tensor) for tensor in parameters])
-    return y.to(x.dtype if kernel is None or kernel.dtype is None else kernel.dtype).contiguous()
-
-
-def _add_and_reference(
-    formula: Formula,
-    kernel: Kernel,
-    x: Tensor,
-    residual: Tensor,
     parameters: Sequence[Tensor | None],
-) -> tuple[Tensor, Tensor]:
-    total = (x + residual).contiguous()
-    return _reference(formula, kernel, total, parameters), total
+    residual: Tensor | None = None,
+) -> Any:
+    """Check a call, choose its backend, and run it. The arguments are those of ``shortcut``."""
+    kernel, backend = formula.plan(x, *parameters, *options), current_backend()
+    run = functools.partial(run_backend, bind(formula, options), kernel)
+    if isinstance(kernel.constants[0], Tensor):  # it may want a gradient
+        fall_back("kernels take eps as a number", backend)
+    elif takes_kernel((x, residual, *parameters), backend, gpu=True):
+        if not on_triton(x, backend):
+            return run(backend, x, residual, *parameters)
+        # torch's own operation costs less to launch, which decides at most models' widths.
+        prefers_torch = backend == "auto" and residual is None
+        if prefers_torch and (y := _by_torch(kernel, x, parameters)) is not None:
+            return y
+        if trusted(kernel, run, (x, residual), parameters, backend):
+            return run(backend, x, residual, *parameters)
+    return run("reference", x, residual, *parameters)
 
 
-class _Fused(torch.autograd.Function):
-    """Any kernel under autograd. It keeps the norm's input and a few numbers a row."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        formula: Formula,
-        kernel: Kernel,
-        backend: str,
-        x: Tensor,
-        residual: Tensor | None,
-        *parameters: Tensor | None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        y, total, saved = kernels_for(x, backend).forward(kernel, x, parameters, residual)
-        ctx.formula, ctx.kernel, ctx.backend = formula, kernel, backend
-        kept = (saved, x if total is None else total, *parameters)
-        ctx.layouts = layouts(*kept)
-        ctx.save_for_backward(*kept)
-        ctx.set_materialize_grads(False)
-        return y if total is None else (y, total)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None = None) -> Any:
-        return fused_gradients(ctx, ctx.saved_tensors, dy, d_total)
-
-
-def fused_gradients(
-    ctx: Any, kept: Sequence[Any], dy: Tensor | None, d_total: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of ``_Fused``'s arguments, by the kernel or else by the formula."""
-    saved, x, *parameters = kept
-    x_needed, residual_needed, *parameters_needed = ctx.needs_input_grad[3:]
-    needed = (x_needed or residual_needed, *parameters_needed)
-    if dy is None:
-        dx, *d_parameters = d_total, *[None] * len(parameters)
-    elif backward_takes_kernel(ctx, (saved, x, *parameters), dy, d_total):
-        dx, *d_parameters = kernels_for(x, ctx.backend).backward(
-            ctx.kernel, x, parameters, saved, dy, d_total, needed
-        )
-    else:
-
-        def formula(x: Tensor, *parameters: Tensor | None) -> Tensor:
-            return _reference(ctx.formula, ctx.kernel, x, parameters)
-
-        dx, *d_parameters = formula_gradients(formula, (x, *parameters), needed, dy)
-        if dx is not None and d_total is not None:
-            dx = dx + d_total
-    d_inputs = (dx if x_needed else None, dx if residual_needed else None)
-    return None, None, None, *d_inputs, *d_parameters
-
-
-def formula_gradients(
-    formula: Formula, inputs: Sequence[Any], needed: Sequence[bool], dy: Tensor
-) -> list[Any]:
-    """Differentiate the formula, so that the statistics are functions of ``x`` and not data."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh aliases make these partial derivatives even if x itself depends on a parameter.
-        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        y = formula(*aliases)
-    wanted: list[Any] = [alias for alias, want in zip(aliases, needed, strict=True) if want]
-    gradients = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=create_graph))
-    return [next(gradients) if want else None for want in needed]
-
-
-def by_torch(kernel: Kernel, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor | None:
+def _by_torch(kernel: Kernel, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor | None:
     """Return the kernel's result from one operation of torch's, or None if it has none."""
     if kernel.name not in ("layer_norm", "rms_norm", "weightless_rms_norm"):
         return None
@@ -191,7 +80,7 @@ def by_torch(kernel: Kernel, x: Tensor, parameters: Sequence[Tensor | None]) -> 
         return None
     if torch.is_autocast_enabled(x.device.type):  # it would return float32
         with torch.autocast(x.device.type, enabled=False):
-            return by_torch(kernel, x, parameters)
+            return _by_torch(kernel, x, parameters)
     if centred:
         return torch.layer_norm(x, x.shape[-1:], weight, bias, eps).contiguous()
     return torch.rms_norm(x, x.shape[-1:], weight, eps).contiguous()

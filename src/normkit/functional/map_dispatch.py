@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.functional.backend import current_backend, fall_back, takes_kernel
-from normkit.functional.dispatch import (
+from normkit.functional.autograd import (
     Formula,
     backward_takes_kernel,
     formula_gradients,
     layouts,
     needs_gradient,
 )
+from normkit.functional.backend import current_backend, fall_back, takes_kernel
 from normkit.functional.statistics import upcast
 from normkit.kernels import Kernel, MapKernel
 

@@ -13,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.functional.backend import fall_back, triton_is_installed, triton_kernels
+from normkit.functional.backend import (
+    current_backend,
+    fall_back,
+    on_triton,
+    takes_kernel,
+    triton_is_installed,
+    triton_kernels,
+)
 from normkit.kernels import Kernel
 
 # call(backend, *by_row, *parameters), which returns a tensor or a tuple of them.
@@ -25,6 +32,16 @@ _passed: dict[Hashable, set[Hashable]] = {}
 _failures: dict[Hashable, str] = {}
 _announced: set[str] = set()
 _lock = threading.Lock()
+
+
+def choose_backend(kernel: Kernel, call: Call, by_row: Tensors, parameters: Tensors = ()) -> str:
+    """Return the current backend if its kernel can serve a call, and else ``"reference"``."""
+    x: Any = by_row[0]
+    backend = current_backend()
+    serves = takes_kernel((x, *parameters), backend, gpu=True) and (
+        not on_triton(x, backend) or trusted(kernel, call, by_row, parameters, backend)
+    )
+    return backend if serves else "reference"
 
 
 def trusted(kernel: Kernel, call: Call, by_row: Tensors, parameters: Tensors, backend: str) -> bool:

@@ -6,7 +6,7 @@ widths. Later calls only have to show that they are of that kind.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +14,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from normkit.errors import NormkitError
+from normkit.functional.autograd import Formula, bind, fused_gradients, layouts, needs_gradient
 from normkit.functional.backend import cpu_kernels, current_backend, transform_in_progress
-from normkit.functional.dispatch import Formula, evaluate, fused_gradients, layouts, needs_gradient
 from normkit.kernels import TYPE_CODES, Kernel
-
-# plan(x, *parameters, *options) checks its arguments. Its answer may depend on the options, on the
-# type and width of x, and on the parameters' types and shapes, and on nothing else.
-Plan = Callable[..., tuple[Formula, Kernel]]
 
 
 class _Launch(NamedTuple):
-    kind: tuple[Any, ...]  # the plan, its options, and what `_describe` says of the tensors
+    kind: tuple[Any, ...]  # the formula, its options, and what `_describe` says of the tensors
     formula: Formula
     kernel: Kernel
     prepared: Any
@@ -34,18 +30,12 @@ _MOST_REMEMBERED = 4096
 _launches: dict[tuple[Any, ...], _Launch | None] = {}
 
 
-def evaluate_plan(
-    plan: Plan, options: tuple[Any, ...], x: Tensor, *parameters: Tensor | None
-) -> Tensor:
-    """Return what ``evaluate`` does for the plan's formula and kernel."""
-    if (y := shortcut(plan, options, x, parameters)) is not None:
-        return y
-    formula, kernel = plan(x, *parameters, *options)
-    return evaluate(formula, x, *parameters, kernel=kernel)
-
-
 def shortcut(
-    plan: Plan, options: tuple[Any, ...], x: Any, parameters: tuple[Any, ...], residual: Any = None
+    formula: Formula,
+    options: tuple[Any, ...],
+    x: Any,
+    parameters: tuple[Any, ...],
+    residual: Any = None,
 ) -> Any:
     """Return the kernel's result, or None if anything about the call needs the long way.
 
@@ -54,13 +44,13 @@ def shortcut(
     """
     if type(x) is not Tensor or transform_in_progress():
         return None
-    backend, kind, tensors = current_backend(), [plan, options], (x, *parameters)
+    backend, kind, tensors = current_backend(), [formula, options], (x, *parameters)
     if backend not in ("auto", "cpu") or not (addresses := _describe(tensors, kind)):
         return None
     try:
         launch = _launches[tuple(kind)]
     except KeyError:
-        launch = _remember(tuple(kind), plan, options, x, parameters)
+        launch = _remember(tuple(kind), formula, options, x, parameters)
     except TypeError:  # an option has no hash
         return None
     if launch is None:
@@ -107,7 +97,7 @@ def _describe(tensors: Sequence[Any], kind: list[Any]) -> list[int] | None:
 
 
 def _remember(
-    kind: tuple[Any, ...], plan: Plan, options: tuple[Any, ...], x: Tensor, parameters: Any
+    kind: tuple[Any, ...], formula: Any, options: tuple[Any, ...], x: Tensor, parameters: Any
 ) -> _Launch | None:
     if any(isinstance(option, Tensor) for option in options):  # its value may change
         return None
@@ -115,8 +105,9 @@ def _remember(
     types = {tensor.dtype for tensor in (x, *parameters) if tensor is not None}
     if types <= TYPE_CODES.keys() and types <= cpu_kernels().TYPES:
         with contextlib.suppress(NormkitError):
-            formula, kernel = plan(x, *parameters, *options)
-            launch = _Launch(kind, formula, kernel, cpu_kernels().Prepared(kernel, x, parameters))
+            kernel = formula.plan(x, *parameters, *options)
+            prepared = cpu_kernels().Prepared(kernel, x, parameters)
+            launch = _Launch(kind, bind(formula, options), kernel, prepared)
     if len(_launches) >= _MOST_REMEMBERED:
         _launches.clear()
     _launches[kind] = launch
@@ -124,7 +115,7 @@ def _remember(
 
 
 class _FusedAgain(torch.autograd.Function):
-    """What ``dispatch`` does under autograd, with its arguments in the same places."""
+    """The counterpart of ``autograd._Fused``, with its arguments in the same places."""
 
     @staticmethod
     def forward(

@@ -22,8 +22,9 @@ def centre(x: Tensor) -> Tensor:
     return distance - distance.mean(-1, keepdim=True)
 
 
-def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """Return ``1 / sqrt(mean(x²) + eps)``."""
+def inverse_rms(x: Tensor, eps: float | None) -> Tensor:
+    """Return ``1 / sqrt(mean(x²) + eps)``. As in torch, None is the dtype's machine epsilon."""
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 

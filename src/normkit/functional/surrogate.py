@@ -1,5 +1,6 @@
 """Dividing by a smoothed statistic, with a smoothed correction in place of its gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from normkit.errors import BackendError
-from normkit.functional.backend import current_backend, kernels_for, on_triton, takes_kernel
-from normkit.functional.dispatch import backward_takes_kernel, layouts
-from normkit.functional.self_check import trusted
+from normkit.functional.autograd import backward_takes_kernel, layouts
+from normkit.functional.backend import kernels_for, on_triton
+from normkit.functional.self_check import choose_backend
 from normkit.functional.statistics import upcast
 from normkit.functional.tokens import Tokens, channel_affine
 from normkit.kernels import Kernel
@@ -51,13 +52,8 @@ def rescale(
     In backward, ``rule`` is called once, with the mean of ``dy weight z`` over the real tokens.
     A method may bring a CPU ``kernel`` that does the whole backward, the rule's work included.
     """
-    backend, vectors = current_backend(), (weight, bias, scale)
-    fused = takes_kernel((x, *vectors), backend, gpu=True) and (
-        not on_triton(x, backend)
-        or trusted(Kernel("rescale"), _stateless, (x, tokens.mask), vectors, backend)
-    )
+    backend = choose_backend(Kernel("rescale"), _stateless, (x, tokens.mask), (weight, bias, scale))
     kernel = None if on_triton(x, backend) else kernel
-    backend = backend if fused else "reference"
     return _Rescale.apply(x, weight, bias, Constant(scale), tokens, rule, kernel, backend)
 
 
@@ -65,16 +61,8 @@ def _stateless(
     backend: str, x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor
 ) -> Tensor:
     """What the self-check runs: its rule moves no layer's state, and it waits for no other rank."""
-    return _Rescale.apply(
-        x,
-        weight,
-        bias,
-        Constant(scale),
-        Tokens(mask),
-        lambda projection: Rule(scale, projection),
-        None,
-        backend,
-    )
+    rule = functools.partial(Rule, scale)
+    return _Rescale.apply(x, weight, bias, Constant(scale), Tokens(mask), rule, None, backend)
 
 
 def refuse_second_derivative() -> None:

@@ -4,25 +4,16 @@ Here and in the norms built on it, ``x`` is a matrix with a token in each row. P
 by selection and never by a product, so it may hold anything, NaN included.
 """
 
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
-
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from normkit.functional.backend import (
-    cpu_kernels,
-    current_backend,
-    kernels_for,
-    on_triton,
-    takes_kernel,
-)
+from normkit.functional.backend import cpu_kernels, kernels_for
 from normkit.functional.checks import check_arguments
-from normkit.functional.dispatch import Formula
+from normkit.functional.dispatch import evaluate, with_kernel
 from normkit.functional.ranks import Ranks
-from normkit.functional.self_check import trusted
-from normkit.functional.shortcut import evaluate_plan
+from normkit.functional.self_check import choose_backend
 from normkit.functional.statistics import affine, upcast
 from normkit.kernels import Kernel
 
@@ -75,13 +66,9 @@ def fused_moments(x: Tensor, tokens: Tokens) -> Moments:
 
 def mean_square(x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
     """Return the count of real tokens and ``mean(x²)``, in float32 or wider, without gradient."""
-    x, backend = x.detach(), current_backend()
-    fused = takes_kernel((x,), backend, gpu=True) and (
-        not on_triton(x, backend)
-        or trusted(Kernel("square_sums"), _square_sums, (x, tokens.mask), (), backend)
-    )
-    sums = _square_sums(backend if fused else "reference", x, tokens.mask)
-    return tokens.average(sums, x.size(0))
+    x = x.detach()
+    backend = choose_backend(Kernel("square_sums"), _square_sums, (x, tokens.mask))
+    return tokens.average(_square_sums(backend, x, tokens.mask), x.size(0))
 
 
 def _square_sums(backend: str, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -90,19 +77,18 @@ def _square_sums(backend: str, x: Tensor, mask: Tensor | None) -> Tensor:
     return kernels_for(x, backend).channelwise.square_sums(x, mask)
 
 
+def _plan(x: Tensor, gain: Tensor, shift: Tensor | None, centre: Tensor | None) -> Kernel:
+    check_arguments("channel_affine", x, gain=gain, shift=shift, centre=centre)
+    return Kernel("channel_affine")
+
+
+@with_kernel(_plan)
+def _channel_affine(x: Tensor, gain: Tensor, shift: Tensor | None, centre: Tensor | None) -> Tensor:
+    return affine(x if centre is None else x - centre, gain, shift)
+
+
 def channel_affine(
     x: Tensor, gain: Tensor, shift: Tensor | None = None, centre: Tensor | None = None
 ) -> Tensor:
     """Return ``(x - centre) * gain + shift``, which is what running statistics leave of a norm."""
-    return evaluate_plan(_channel_affine, (), x, gain, shift, centre)
-
-
-def _channel_affine(
-    x: Tensor, gain: Tensor, shift: Tensor | None, centre: Tensor | None
-) -> tuple[Formula, Kernel]:
-    check_arguments("channel_affine", x, gain=gain, shift=shift, centre=centre)
-
-    def formula(x: Tensor, gain: Tensor, shift: Tensor | None, centre: Tensor | None) -> Tensor:
-        return affine(x if centre is None else x - centre, gain, shift)
-
-    return formula, Kernel("channel_affine")
+    return evaluate(_channel_affine, x, gain, shift, centre)

@@ -8,8 +8,8 @@ from torch import Tensor
 from normkit._options import check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import InputError
+from normkit.functional.autograd import backward_takes_kernel, formula_gradients, layouts
 from normkit.functional.backend import cpu_kernels, current_backend, takes_kernel
-from normkit.functional.dispatch import backward_takes_kernel, formula_gradients, layouts
 from normkit.functional.statistics import upcast
 from normkit.functional.tokens import Moments, Tokens, channel_affine, fused_moments
 from normkit.nn.core.base import Device, DType
@@ -60,10 +60,8 @@ class MaskedBatchNorm(RunningNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim, synchronize)
-        self.eps, self.momentum = (
-            check_float("eps", eps, at_least=0),
-            check_fraction("momentum", momentum),
-        )
+        self.eps = check_float("eps", eps, at_least=0)
+        self.momentum = check_fraction("momentum", momentum)
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), alpha=None)
         self._track(device, dtype, running_mean=(dim, 0), running_var=(dim, 1))
         self._count(device)
@@ -106,13 +104,13 @@ def masked_batch_norm(
     """Return ``BN(x) + alpha * x``, where ``BN`` passes padding through, and the moments."""
     backend = current_backend()
     if not takes_kernel((x, weight, bias, alpha), backend):
-        y, moments = _formula(tokens, eps, x, weight, bias, alpha)
+        y, moments = batch_norm_formula(tokens, eps, x, weight, bias, alpha)
         return y, Moments(*(value.detach() for value in moments))
     moments = fused_moments(x.detach(), tokens)
     return _Fused.apply(tokens, eps, backend, moments, x, weight, bias, alpha), moments
 
 
-def _formula(
+def batch_norm_formula(
     tokens: Tokens, eps: float, x: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor | None
 ) -> tuple[Tensor, Moments]:
     wide = upcast(x)
@@ -149,7 +147,7 @@ class _Fused(torch.autograd.Function):
         if not backward_takes_kernel(ctx, inputs, dy):
 
             def formula(*inputs: Any) -> Tensor:
-                return _formula(tokens, ctx.eps, *inputs)[0]
+                return batch_norm_formula(tokens, ctx.eps, *inputs)[0]
 
             return None, None, None, None, *formula_gradients(formula, inputs, needed, dy)
         x, weight, _, alpha = inputs

@@ -4,9 +4,10 @@ import math
 
 from torch import Tensor, nn
 
-from normkit import functional
 from normkit._options import check_bool, check_float
 from normkit.catalog import Recipe, register
+from normkit.functional.dispatch import evaluate
+from normkit.functional.methods.dyt import bhyt, bhyt_formula, dyt_formula, eln_formula
 from normkit.functional.statistics import upcast
 from normkit.nn.core.base import Device, DType, TokenNorm, keep_channels_last
 from normkit.nn.core.sharding import accepts_shards
@@ -67,13 +68,11 @@ class DyT(TokenNorm):
     ) -> None:
         super().__init__(dim)
         self.alpha_init = check_float("alpha_init", alpha_init)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
+        self._learn_affine(bias, device, dtype)
         self._learn(device, dtype, alpha=(1, alpha_init))
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.dyt(x, self.alpha, self.weight, self.bias)
+        return evaluate(dyt_formula, x, self.weight, self.bias, self.alpha)
 
 
 def _eln_recipe(width: int) -> Recipe:
@@ -117,19 +116,15 @@ class ELN(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.eps, self.softplus = (
-            check_float("eps", eps, at_least=0),
-            check_bool("softplus", softplus),
-        )
+        self.eps = check_float("eps", eps, at_least=0)
+        self.softplus = check_bool("softplus", softplus)
         self.beta_init = check_float("beta_init", beta_init, at_least=-math.inf if softplus else 0)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
+        self._learn_affine(bias, device, dtype)
         self._learn(device, dtype, beta=(1, beta_init))
 
     def normalize(self, x: Tensor) -> Tensor:
         beta = nn.functional.softplus(upcast(self.beta)) if self.softplus else self.beta
-        return functional.eln(x, beta, self.weight, self.bias, eps=self.eps)
+        return evaluate(eln_formula, x, self.weight, self.bias, beta, options=(self.eps,))
 
 
 def _bhyt_recipe(width: int) -> Recipe:
@@ -173,10 +168,8 @@ class BHyT(TokenNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.lam_init, self.kappa = (
-            check_float("lam_init", lam_init),
-            check_float("kappa", kappa, above=0),
-        )
+        self.lam_init = check_float("lam_init", lam_init)
+        self.kappa = check_float("kappa", kappa, above=0)
         self.eps = check_float("eps", eps, at_least=0)
         self._learn(device, dtype, weight=(dim, 1), lam=(1, lam_init))
 
@@ -184,6 +177,10 @@ class BHyT(TokenNorm):
     def forward(self, x: Tensor, mean_square: Tensor | None = None) -> Tensor:
         """``mean_square`` replaces the layer's statistic, as in the ``bhyt_block`` placement."""
         self.check(x)
-        options = {"kappa": self.kappa, "eps": self.eps}
-        y = functional.bhyt(x, self.lam, self.weight, mean_square=mean_square, **options)
+        if mean_square is None:
+            y = evaluate(bhyt_formula, x, self.weight, self.lam, options=(self.kappa, self.eps))
+        else:
+            y = bhyt(
+                x, self.lam, self.weight, kappa=self.kappa, eps=self.eps, mean_square=mean_square
+            )
         return keep_channels_last(y, x)

@@ -55,9 +55,7 @@ class FrozenNorm(StatefulNorm):
         super().__init__(dim)
         self.deviation_init = check_float("deviation_init", deviation_init, above=0)
         self.center, self.eps = check_bool("center", center), check_float("eps", eps, at_least=0)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
+        self._learn_affine(bias, device, dtype)
         self._track(device, dtype, deviation=(1, deviation_init))
 
     def normalize(self, x: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """LayerNorm, with the options that real checkpoints need, and a form that is safe in float16."""
 
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
-
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
@@ -14,27 +12,27 @@ from normkit.catalog import register
 from normkit.errors import InputError, OptionError, unknown
 from normkit.functional.backend import current_backend, transform_in_progress
 from normkit.functional.checks import check_input
+from normkit.functional.dispatch import evaluate
 from normkit.functional.feature_maps import CHANNELS_LAST
-from normkit.functional.map_dispatch import (
-    FEWEST_POSITIONS,
-    fused,
-    positions,
-    takes_map_kernel,
+from normkit.functional.map_dispatch import FEWEST_POSITIONS, fused, positions, takes_map_kernel
+from normkit.functional.methods.layer_norm import (
+    CASTS,
+    Cast,
+    after_add,
+    check_residual,
+    layer_norm_formula,
 )
-from normkit.functional.methods.layer_norm import CASTS, Cast, check_residual, plan
 from normkit.functional.shortcut import shortcut
 from normkit.nn.core.base import Device, DType, Norm, TokenNorm, attribute, keep_channels_last
 from normkit.nn.core.sharding import accepts_shards
 
 
 class StandardNorm(Norm):
-    """Brings the normalized axes last and flat, calls the function, and puts them back."""
+    """Brings the normalized axes last and flat, applies ``formula``, and puts them back."""
 
     weight: Tensor | None
     bias: Tensor | None
-    _name: ClassVar[str]
-    _normalize: ClassVar[Callable[..., Tensor]]
-    _add_and_normalize: ClassVar[Callable[..., tuple[Tensor, Tensor]]]
+    formula: ClassVar[Any]
 
     def __init__(
         self,
@@ -79,25 +77,24 @@ class StandardNorm(Norm):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Normalize ``x``. With a residual, return the norm of ``x + residual``, and that sum."""
         weight, bias = attribute(self, "weight"), attribute(self, "bias")
+        options = (self.eps, self.zero_centered, self.cast, getattr(x, "dtype", None))
+        formula = type(self).formula
         if self.axis is None and weight is not None:
-            settings = (self._name, self.eps, self.zero_centered, self.cast)
-            if (result := shortcut(plan, settings, x, (weight, bias), residual)) is not None:
+            result = shortcut(formula, options, x, (weight, bias), residual)
+            if result is not None:
                 return result
         self._check(x)
         if len(self.normalized_shape) > 1:
             weight = None if weight is None else weight.flatten()
             bias = None if bias is None else bias.flatten()
-        options = {"eps": self.eps, "zero_centered": self.zero_centered, "cast": self.cast}
         if residual is None and self.axis == 1 and takes_planes(x, weight, bias):
-            return over_channels(
-                self._name, x, weight, bias, self.eps, self.zero_centered, self.cast
-            )
+            return over_channels(formula, x, weight, bias, options)
         if residual is None:
-            return self._restore(type(self)._normalize(self._rows(x), weight, bias, **options), x)
+            y = evaluate(formula, self._rows(x), weight, bias, options=options)
+            return self._restore(y, x)
         check_residual(type(self).__name__, x, residual)
-        y, total = type(self)._add_and_normalize(
-            self._rows(x), self._rows(residual), weight, bias, **options
-        )
+        rows = self._rows(x), self._rows(residual)
+        y, total = after_add(formula, *rows, (weight, bias), *options[:-1])
         return self._restore(y, x), self._restore(total, x)
 
     def local_axes(self, rank: int) -> Container[int]:
@@ -164,9 +161,7 @@ class LayerNorm(StandardNorm):
         [-1.0, 1.0]
     """
 
-    _name = "layer_norm"
-    _normalize = functional.layer_norm
-    _add_and_normalize = functional.add_layer_norm
+    formula = layer_norm_formula
 
     def __init__(
         self,
@@ -182,17 +177,8 @@ class LayerNorm(StandardNorm):
         axis: int | None = None,
     ) -> None:
         eps = check_float("eps", eps, at_least=0)
-        super().__init__(
-            normalized_shape,
-            eps,
-            elementwise_affine,
-            bias,
-            zero_centered,
-            cast,
-            axis,
-            device,
-            dtype,
-        )
+        options = (elementwise_affine, bias, zero_centered, cast, axis)
+        super().__init__(normalized_shape, eps, *options, device, dtype)
 
 
 @register(
@@ -230,9 +216,7 @@ class FP16LayerNorm(TokenNorm):
     ) -> None:
         super().__init__(dim)
         self.eps = check_float("eps", eps, at_least=0)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
+        self._learn_affine(bias, device, dtype)
 
     def normalize(self, x: Tensor) -> Tensor:
         return functional.fp16_layer_norm(x, self.weight, self.bias, eps=self.eps)
@@ -255,19 +239,13 @@ def takes_planes(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
 
 
 def over_channels(
-    name: str,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    zero_centered: bool,
-    cast: Cast,
+    formula: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: tuple[Any, ...]
 ) -> Tensor:
-    """Return ``"layer_norm"`` or ``"rms_norm"`` over axis 1, for a call that ``takes_planes``."""
-    formula, kernel = plan(x.detach().movedim(1, -1), weight, bias, name, eps, zero_centered, cast)
+    """Apply LayerNorm's or RMSNorm's formula over axis 1, for a call that ``takes_planes``."""
+    kernel = formula.plan(x.detach().movedim(1, -1), weight, bias, *options)
 
-    def moved(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return formula(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+    def moved(x: Tensor, *parameters: Any) -> Tensor:
+        return formula(x.movedim(1, -1), *parameters, *options).movedim(-1, 1)
 
     if weight is None:  # the token kernel without parameters has no offsets
         kernel = kernel._replace(offsets=(1.0, 0.0, 0.0))

@@ -45,15 +45,13 @@ class GatingLogitNorm(TokenNorm):
             raise OptionError(
                 "GatingLogitNorm needs two experts or more for a deviation, not dim=1."
             )
-        self.scale, self.eps = (
-            check_float("scale", scale, above=0),
-            check_float("eps", eps, at_least=0),
-        )
+        self.scale = check_float("scale", scale, above=0)
+        self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return evaluate(self._formula, x)
+        return evaluate(self.formula, x)
 
-    def _formula(self, x: Tensor) -> Tensor:
+    def formula(self, x: Tensor) -> Tensor:
         centred = centre(x)
         variance = centred.square().sum(-1, keepdim=True) / (self.dim - 1)
         return centred * (self.scale * torch.rsqrt(variance + self.eps))

@@ -17,8 +17,8 @@ from normkit._model import masks
 from normkit._options import check_float, check_fraction
 from normkit.catalog import register
 from normkit.errors import OptionError, unknown
+from normkit.functional.autograd import backward_takes_kernel, layouts
 from normkit.functional.backend import cpu_kernels, current_backend, fall_back, takes_kernel
-from normkit.functional.dispatch import backward_takes_kernel, layouts
 from normkit.functional.statistics import upcast
 from normkit.functional.surrogate import Constant, refuse_second_derivative, weight_terms
 from normkit.functional.tokens import Tokens, channel_affine

@@ -45,9 +45,9 @@ class PolyNorm(TokenNorm):
         self._learn(device, dtype, coefficients=(3, 1 / 3), bias=(1, 0))
 
     def normalize(self, x: Tensor) -> Tensor:
-        return evaluate(self._formula, x, self.coefficients, self.bias)
+        return evaluate(self.formula, x, self.coefficients, self.bias)
 
-    def _formula(self, x: Tensor, coefficients: Tensor, bias: Tensor) -> Tensor:
+    def formula(self, x: Tensor, coefficients: Tensor, bias: Tensor) -> Tensor:
         # Shrinking x and eps together changes nothing, but keeps the powers finite.
         shrink = 1 / x.detach().abs().amax(-1, keepdim=True).clamp_min(1)
         small, y = x * shrink, bias

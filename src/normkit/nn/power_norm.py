@@ -31,10 +31,8 @@ class SmoothedNorm(RunningNorm):
         self, dim: int, eps: float, momentum: float, synchronize: bool, device: Device, dtype: DType
     ) -> None:
         super().__init__(dim, synchronize)
-        self.eps, self.momentum = (
-            check_float("eps", eps, at_least=0),
-            check_fraction("momentum", momentum),
-        )
+        self.eps = check_float("eps", eps, at_least=0)
+        self.momentum = check_fraction("momentum", momentum)
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0))
         self._track(device, dtype, running_var=(dim, 1), running_grad=(dim, 0))
         self._count(device)

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from normkit import functional
-from normkit._options import check_bool, check_float
+from normkit._options import check_float
 from normkit.catalog import Recipe, register
 from normkit.functional.checks import check_groups
+from normkit.functional.dispatch import evaluate
 from normkit.functional.methods.layer_norm import Cast
-from normkit.functional.methods.rms_norm import measured_channels
+from normkit.functional.methods.rms_norm import (
+    crms_norm_formula,
+    measured_channels,
+    partial_rms_norm_formula,
+    rms_norm_formula,
+)
 from normkit.nn.core.base import Device, DType, TokenNorm
 from normkit.nn.layer_norm import StandardNorm
 
@@ -36,9 +42,7 @@ class RMSNorm(StandardNorm):
         ([1.0, -1.0], [3.0, -3.0])
     """
 
-    _name = "rms_norm"
-    _normalize = functional.rms_norm
-    _add_and_normalize = functional.add_rms_norm
+    formula = rms_norm_formula
 
     def __init__(
         self,
@@ -54,17 +58,8 @@ class RMSNorm(StandardNorm):
         axis: int | None = None,
     ) -> None:
         eps = None if eps is None else check_float("eps", eps, at_least=0)
-        super().__init__(
-            normalized_shape,
-            eps,
-            elementwise_affine,
-            bias,
-            zero_centered,
-            cast,
-            axis,
-            device,
-            dtype,
-        )
+        options = (elementwise_affine, bias, zero_centered, cast, axis)
+        super().__init__(normalized_shape, eps, *options, device, dtype)
 
 
 @register(
@@ -138,12 +133,11 @@ class PartialRMSNorm(TokenNorm):
         super().__init__(dim)
         self.p, self.eps = check_float("p", p), check_float("eps", eps, at_least=0)
         measured_channels(dim, p)
-        self._learn(
-            device, dtype, weight=(dim, 1), bias=(dim, 0) if check_bool("bias", bias) else None
-        )
+        self._learn_affine(bias, device, dtype)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.partial_rms_norm(x, self.weight, self.bias, p=self.p, eps=self.eps)
+        options = (self.p, self.eps)
+        return evaluate(partial_rms_norm_formula, x, self.weight, self.bias, options=options)
 
 
 def _crmsnorm_recipe(width: int) -> Recipe:
@@ -175,4 +169,4 @@ class CRMSNorm(TokenNorm):
         self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.crms_norm(x, eps=self.eps)
+        return evaluate(crms_norm_formula, x, options=(self.eps,))

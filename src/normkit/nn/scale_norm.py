@@ -4,9 +4,10 @@ import math
 
 from torch import Tensor
 
-from normkit import functional
 from normkit._options import check_float
 from normkit.catalog import Recipe, register
+from normkit.functional.dispatch import evaluate
+from normkit.functional.methods.scale_norm import scale_norm_formula
 from normkit.nn.core.base import Device, DType, TokenNorm
 
 
@@ -38,7 +39,7 @@ class ScaleNorm(TokenNorm):
         self._learn(device, dtype, weight=(1, math.sqrt(dim)))
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.scale_norm(x, self.weight, eps=self.eps)
+        return evaluate(scale_norm_formula, x, self.weight, options=(0.0, self.eps))
 
 
 def _fixnorm_recipe(width: int) -> Recipe:
@@ -83,7 +84,7 @@ class FixNorm(TokenNorm):
         self.scale, self.eps = check_float("scale", scale), check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.scale_norm(x, self.scale, eps=self.eps)
+        return evaluate(scale_norm_formula, x, None, options=(self.scale, self.eps))
 
 
 @register(
@@ -123,4 +124,4 @@ class FeatureNorm(TokenNorm):
         self.eps = check_float("eps", eps, at_least=0)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.scale_norm(x, self.scale, eps=self.eps)
+        return evaluate(scale_norm_formula, x, None, options=(self.scale, self.eps))

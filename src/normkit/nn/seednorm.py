@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from normkit import functional
 from normkit._options import check_float
 from normkit.catalog import Recipe, register
 from normkit.functional.checks import check_groups
+from normkit.functional.dispatch import evaluate
+from normkit.functional.methods.seednorm import seed_norm_formula
 from normkit.nn.core.base import Device, DType, TokenNorm
 
 
@@ -51,6 +52,5 @@ class SeeDNorm(TokenNorm):
         self._learn(device, dtype, weight=(dim, 1), alpha=(dim, alpha_init), beta=(dim, 0))
 
     def normalize(self, x: Tensor) -> Tensor:
-        return functional.seed_norm(
-            x, self.weight, self.alpha, self.beta, num_heads=self.num_heads, eps=self.eps
-        )
+        options = (self.num_heads, self.eps)
+        return evaluate(seed_norm_formula, x, self.weight, self.alpha, self.beta, options=options)

@@ -58,10 +58,8 @@ class GradNorm(Buffered):
     ) -> None:
         super().__init__()
         self.num_tasks, self.process_group = check_int("num_tasks", num_tasks), process_group
-        self.alpha, self.lr = (
-            check_float("alpha", alpha, at_least=0),
-            check_float("lr", lr, at_least=0),
-        )
+        self.alpha = check_float("alpha", alpha, at_least=0)
+        self.lr = check_float("lr", lr, at_least=0)
         self.register_buffer("weights", upcast(torch.ones(num_tasks)))
         for name in ("initial_losses", "exp_avg", "exp_avg_sq"):
             self.register_buffer(name, torch.zeros_like(self.weights))
@@ -86,10 +84,8 @@ class GradNorm(Buffered):
         stacked = torch.stack(each)
         total = (self.weights.clone() * stacked).sum()
         if self.training and torch.is_grad_enabled():
-            ranks, shared = (
-                ranks_in(self.process_group),
-                distinct_tensors("shared_params", shared_params),
-            )
+            ranks = ranks_in(self.process_group)
+            shared = distinct_tensors("shared_params", shared_params)
             norms = torch.stack([_gradient_length(loss, shared, ranks) for loss in each])
             mean_losses = ranks.sum(stacked.detach().to(self.weights)) / ranks.size
             self._learn(mean_losses, norms.to(self.weights))

@@ -11,14 +11,7 @@ from torch.optim.optimizer import ParamsT
 from normkit.catalog import Recipe, register
 from normkit.errors import OptionError, unknown
 from normkit.optim.core.base import CHECKS, RuleOptimizer
-from normkit.optim.core.steps import (
-    Group,
-    State,
-    as_matrix,
-    decay_,
-    svd,
-    unit_rms_,
-)
+from normkit.optim.core.steps import Group, State, as_matrix, decay_, svd, unit_rms_
 
 Norms = Sequence[str | Callable[[Tensor], Tensor]]
 

@@ -11,15 +11,8 @@ from normkit.catalog import Recipe, register
 from normkit.errors import OptionError
 from normkit.functional.statistics import centre
 from normkit.optim.core.base import CHECKS
-from normkit.optim.core.steps import (
-    Group,
-    lengths,
-    newton_schulz,
-)
-from normkit.optim.sinkgd import (
-    RECIPE_NOTE,
-    StatelessOptimizer,
-)
+from normkit.optim.core.steps import Group, lengths, newton_schulz
+from normkit.optim.sinkgd import RECIPE_NOTE, StatelessOptimizer
 
 
 def _check_ns_beta(name: str, value: Any) -> float:

@@ -14,10 +14,9 @@ from normkit import functional
 from normkit._model.detect.spec import NormSpec, apply_tail, member
 from normkit._model.hooks import sole_input
 from normkit.functional.backend import current_backend, fall_back
-from normkit.functional.methods.layer_norm import plan
 from normkit.functional.shortcut import shortcut
 from normkit.nn.core.base import attribute
-from normkit.rewrite.accelerated_maps import leaves_to_torch, run_map_kernel
+from normkit.rewrite.accelerated_maps import FORMULAS, leaves_to_torch, run_map_kernel
 
 # The values from which our LayerNorm overtakes torch's. Inside a model our Python runs from cold
 # caches, at several times its cost in a loop, so this lies well above where the two meet alone.
@@ -81,8 +80,8 @@ def _run_bare(module: nn.Module, behaviour: NormSpec, x: Tensor) -> Tensor | Non
     rounding = behaviour.rounding.get((x.dtype, weight.dtype, None))
     if rounding is None or x.dim() not in behaviour.ranks or torch.is_autocast_enabled("cpu"):
         return None
-    options = (f"{behaviour.statistic}_norm", eps, behaviour.zero_centered, rounding.cast)
-    y = shortcut(plan, options, x, (weight, bias))
+    options = (eps, behaviour.zero_centered, rounding.cast, x.dtype)
+    y = shortcut(FORMULAS[behaviour.statistic], options, x, (weight, bias))
     return y if y is None or y.dtype is rounding.output else y.to(rounding.output)
 
 

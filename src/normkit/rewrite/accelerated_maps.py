@@ -7,8 +7,12 @@ from normkit._model.detect.spec import NormSpec, Rounding, apply_tail, member
 from normkit.functional.backend import current_backend
 from normkit.functional.feature_maps import CHANNELS_LAST
 from normkit.functional.map_dispatch import positions
+from normkit.functional.methods.layer_norm import layer_norm_formula
+from normkit.functional.methods.rms_norm import rms_norm_formula
 from normkit.nn.layer_norm import over_channels, takes_planes
 from normkit.nn.vision.group_norm import group_norm, outruns_torch
+
+FORMULAS = {"layer": layer_norm_formula, "rms": rms_norm_formula}
 
 # torch's channels-last GroupNorm vectorizes within a group, and is slow if that has fewer channels.
 # On planes of this many positions its forward takes another way, which is fast.
@@ -57,8 +61,8 @@ def run_map_kernel(
         y = group_norm(x, behaviour.groups, weight, bias, eps, silu=silu)
         y = y if x.is_contiguous() else y.contiguous(memory_format=layout)
     elif takes_planes(x, weight, bias):
-        name = f"{behaviour.statistic}_norm"
-        y = over_channels(name, x, weight, bias, eps, behaviour.zero_centered, rounding.cast)
+        options = (eps, behaviour.zero_centered, rounding.cast, x.dtype)
+        y = over_channels(FORMULAS[behaviour.statistic], x, weight, bias, options)
     else:
         return None
     y = y if y.dtype == rounding.output else y.to(rounding.output)

@@ -1,35 +1,46 @@
-"""Bounded curves that stand in for a norm."""
-
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
+"""DyT, ELN and BHyT: bounded curves that stand in for a norm."""
 
 import torch
 from torch import Tensor
 
 from normkit.errors import InputError
 from normkit.functional.checks import check_arguments, check_scalar
-from normkit.functional.dispatch import Formula
-from normkit.functional.shortcut import evaluate_plan
+from normkit.functional.dispatch import evaluate, with_kernel
 from normkit.functional.statistics import affine, inverse_rms
 from normkit.kernels import Kernel
+
+
+def _plan_dyt(x: Tensor, weight: Tensor | None, bias: Tensor | None, alpha: Tensor) -> Kernel:
+    check_arguments("dyt", x, weight=weight, bias=bias)
+    check_scalar("dyt", "alpha", alpha)
+    return Kernel("dyt", offsets=(float(weight is None), 0.0, 0.0))
+
+
+@with_kernel(_plan_dyt)
+def dyt_formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, alpha: Tensor) -> Tensor:
+    return affine(torch.tanh(alpha * x), weight, bias)
 
 
 def dyt(
     x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """Return ``weight * tanh(alpha * x) + bias``."""
-    return evaluate_plan(_dyt, (), x, weight, bias, alpha)
+    return evaluate(dyt_formula, x, weight, bias, alpha)
 
 
-def _dyt(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, alpha: Tensor
-) -> tuple[Formula, Kernel]:
-    check_arguments("dyt", x, weight=weight, bias=bias)
-    check_scalar("dyt", "alpha", alpha)
+def _plan_eln(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, beta: Tensor, eps: float
+) -> Kernel:
+    check_arguments("eln", x, weight=weight, bias=bias)
+    check_scalar("eln", "beta", beta)
+    return Kernel("eln", (eps, 0.0), (float(weight is None), 0.0, 0.0))
 
-    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, alpha: Tensor) -> Tensor:
-        return affine(torch.tanh(alpha * x), weight, bias)
 
-    return formula, _kernel("dyt", weight)
+@with_kernel(_plan_eln)
+def eln_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, beta: Tensor, eps: float
+) -> Tensor:
+    return affine(x * torch.rsqrt(beta + eps + x.square()), weight, bias)
 
 
 def eln(
@@ -41,19 +52,18 @@ def eln(
     eps: float = 1e-5,
 ) -> Tensor:
     """Return ``weight * x / sqrt(beta + x² + eps) + bias``."""
-    return evaluate_plan(_eln, (eps,), x, weight, bias, beta)
+    return evaluate(eln_formula, x, weight, bias, beta, options=(eps,))
 
 
-def _eln(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, beta: Tensor, eps: float
-) -> tuple[Formula, Kernel]:
-    check_arguments("eln", x, weight=weight, bias=bias)
-    check_scalar("eln", "beta", beta)
+def _plan_bhyt(x: Tensor, weight: Tensor | None, lam: Tensor, kappa: float, eps: float) -> Kernel:
+    check_arguments("bhyt", x, weight=weight)
+    check_scalar("bhyt", "lam", lam)
+    return Kernel("bhyt", (eps, kappa), (float(weight is None), 0.0, 0.0))
 
-    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, beta: Tensor) -> Tensor:
-        return affine(x * torch.rsqrt(beta + eps + x.square()), weight, bias)
 
-    return formula, _kernel("eln", weight, eps)
+@with_kernel(_plan_bhyt)
+def bhyt_formula(x: Tensor, weight: Tensor | None, lam: Tensor, kappa: float, eps: float) -> Tensor:
+    return affine(torch.tanh(x * (lam / kappa * inverse_rms(x, eps))), weight)
 
 
 def bhyt(
@@ -70,27 +80,11 @@ def bhyt(
     ``mean_square``, of shape ``(..., 1)``, stands in for that of ``x``.
     """
     if mean_square is None:
-        return evaluate_plan(_bhyt, (kappa, eps), x, weight, lam)
-    _bhyt(x, weight, lam, kappa, eps)  # for its checks
+        return evaluate(bhyt_formula, x, weight, lam, options=(kappa, eps))
+    _plan_bhyt(x, weight, lam, kappa, eps)  # for its checks
     if mean_square.shape != (*x.shape[:-1], 1):
         raise InputError(
             f"bhyt needs one mean_square a token, of shape {(*x.shape[:-1], 1)}, but got "
             f"{tuple(mean_square.shape)}."
         )
     return dyt(x * torch.rsqrt(mean_square + eps), lam / kappa, weight).to(x.dtype)
-
-
-def _bhyt(
-    x: Tensor, weight: Tensor | None, lam: Tensor, kappa: float, eps: float
-) -> tuple[Formula, Kernel]:
-    check_arguments("bhyt", x, weight=weight)
-    check_scalar("bhyt", "lam", lam)
-
-    def formula(x: Tensor, weight: Tensor | None, lam: Tensor) -> Tensor:
-        return affine(torch.tanh(x * (lam / kappa * inverse_rms(x, eps))), weight)
-
-    return formula, _kernel("bhyt", weight, eps, kappa)
-
-
-def _kernel(name: str, weight: Tensor | None, eps: float = 0.0, other: float = 0.0) -> Kernel:
-    return Kernel(name, (eps, other), (1.0 if weight is None else 0.0, 0.0, 0.0))

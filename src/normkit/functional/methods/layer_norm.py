@@ -1,9 +1,8 @@
 """LayerNorm: alone, after a residual add, and in a form that is safe in float16."""
 
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
-
+import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,13 +10,55 @@ from torch import Tensor
 from normkit.errors import InputError, unknown
 from normkit.functional.backend import current_backend, fall_back
 from normkit.functional.checks import check_arguments, check_input
-from normkit.functional.dispatch import Formula, add_and_evaluate
-from normkit.functional.shortcut import evaluate_plan, shortcut
+from normkit.functional.dispatch import evaluate, plan_and_run, with_kernel
+from normkit.functional.shortcut import shortcut
 from normkit.functional.statistics import affine, centre, inverse_rms
 from normkit.kernels import FLOAT32, TYPE_CODES, Kernel
 
 Cast = Literal["after_gain", "before_gain"]
 CASTS: tuple[Cast, ...] = ("after_gain", "before_gain")
+
+
+def plan_standard(
+    name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
+) -> Kernel:
+    """Check a call of ``"layer_norm"`` or ``"rms_norm"``, and return its kernel."""
+    eps, zero_centered, cast, dtype = options
+    check_arguments(name, x, weight=weight, bias=bias)
+    if cast not in CASTS:
+        raise unknown("cast", cast, CASTS)
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
+    if name == "rms_norm" and weight is None and bias is None:
+        return Kernel("weightless_rms_norm", (eps, 0.0))
+    rounding = FLOAT32
+    if cast == "before_gain":
+        rounding = TYPE_CODES.get(dtype, FLOAT32)
+        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    offset = 1.0 if zero_centered or weight is None else 0.0
+    return Kernel(name, (eps, rounding), (offset, 0.0, 0.0), dtype)
+
+
+@with_kernel(functools.partial(plan_standard, "layer_norm"))
+def layer_norm_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *convention: Any
+) -> Tensor:
+    """``weight * c / sqrt(mean(c²) + eps) + bias``, with ``c = x - mean(x)``."""
+    c = centre(x)
+    return scale_and_shift(c * inverse_rms(c, eps), weight, bias, *convention)
+
+
+def scale_and_shift(
+    z: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    zero_centered: bool,
+    cast: Cast,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Return ``weight * z + bias`` by a checkpoint's convention. ``dtype`` is the input's own."""
+    if cast == "before_gain":
+        z = z.to(dtype).to(z.dtype)
+    return affine(z, 1 + weight if zero_centered and weight is not None else weight, bias)
 
 
 def layer_norm(
@@ -33,7 +74,8 @@ def layer_norm(
 
     The options are those of :class:`normkit.nn.LayerNorm`.
     """
-    return evaluate_plan(plan, ("layer_norm", eps, zero_centered, cast), x, weight, bias)
+    options = (eps, zero_centered, cast, getattr(x, "dtype", None))
+    return evaluate(layer_norm_formula, x, weight, bias, options=options)
 
 
 def add_layer_norm(
@@ -47,21 +89,21 @@ def add_layer_norm(
     cast: Cast = "after_gain",
 ) -> tuple[Tensor, Tensor]:
     """Return ``layer_norm(x + residual)`` and ``x + residual``, in one pass over memory."""
-    return _after_add(("layer_norm", eps, zero_centered, cast), x, residual, weight, bias)
+    return after_add(layer_norm_formula, x, residual, (weight, bias), eps, zero_centered, cast)
 
 
-def _after_add(
-    options: tuple[str, float | None, bool, Cast],
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+def after_add(
+    formula: Any, x: Tensor, residual: Tensor, parameters: tuple[Tensor | None, ...], *options: Any
 ) -> tuple[Tensor, Tensor]:
-    check_input(options[0], residual)
-    if both := shortcut(plan, options, x, (weight, bias), residual):
+    """Return a norm of ``x + residual``, and that sum. ``options`` lack the formula's ``dtype``."""
+    owner = formula.__name__.removesuffix("_formula")
+    check_input(owner, residual)
+    if both := shortcut(formula, (*options, residual.dtype), x, parameters, residual):
         return both
-    formula, kernel = plan(x, weight, bias, *options, residual)
-    return add_and_evaluate(formula, x, residual, weight, bias, kernel=kernel)
+    check_input(owner, x)
+    check_residual(owner, x, residual)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    return plan_and_run(formula, (*options, dtype), x, parameters, residual)
 
 
 def check_residual(owner: str, x: Tensor, residual: Tensor) -> None:
@@ -71,43 +113,6 @@ def check_residual(owner: str, x: Tensor, residual: Tensor) -> None:
             f"{owner} got an input of shape {tuple(x.shape)} and a residual of shape "
             f"{tuple(residual.shape)}. They must be equal; to broadcast, add them yourself."
         )
-
-
-def plan(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    name: str,
-    eps: float | None,
-    zero_centered: bool,
-    cast: Cast,
-    residual: Tensor | None = None,
-) -> tuple[Formula, Kernel]:
-    """Check a call of ``"layer_norm"`` or ``"rms_norm"``, and return its formula and kernel."""
-    check_arguments(name, x, weight=weight, bias=bias)
-    if cast not in CASTS:
-        raise unknown("cast", cast, CASTS)
-    dtype = x.dtype
-    if residual is not None:
-        check_residual(name, x, residual)
-        dtype = torch.promote_types(dtype, residual.dtype)
-    floor = torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
-
-    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        c = centre(x) if name == "layer_norm" else x
-        z = c * inverse_rms(c, floor)
-        if cast == "before_gain":
-            z = z.to(dtype).to(z.dtype)
-        return affine(z, 1 + weight if zero_centered and weight is not None else weight, bias)
-
-    if name == "rms_norm" and weight is None and bias is None:
-        return formula, Kernel("weightless_rms_norm", (floor, 0.0))
-    rounding, result_type = FLOAT32, dtype
-    if cast == "before_gain":
-        rounding = TYPE_CODES.get(dtype, FLOAT32)
-        result_type = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
-    offset = 1.0 if zero_centered or weight is None else 0.0
-    return formula, Kernel(name, (floor, rounding), (offset, 0.0, 0.0), result_type)
 
 
 _LARGEST, _SMALLEST = torch.finfo(torch.float16).max, torch.finfo(torch.float16).tiny

@@ -5,17 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.functional.backend import (
-    cpu_kernels,
-    current_backend,
-    kernels_for,
-    on_triton,
-    takes_kernel,
-    transform_in_progress,
-)
+from normkit.functional.autograd import backward_takes_kernel, layouts
+from normkit.functional.backend import cpu_kernels, kernels_for, on_triton, transform_in_progress
 from normkit.functional.checks import check_input
-from normkit.functional.dispatch import backward_takes_kernel, layouts
-from normkit.functional.self_check import trusted
+from normkit.functional.self_check import choose_backend
 from normkit.functional.statistics import centre, inverse_rms, upcast
 from normkit.kernels import Kernel
 
@@ -23,16 +16,16 @@ from normkit.kernels import Kernel
 def ms_layer_norm(x: Tensor, *, eps: float = 1e-5) -> Tensor:
     """Return weightless LayerNorm, in the autocast type if autocast is on."""
     check_input("ms_layer_norm", x)
-    return keep_output(x, eps, _readers_type(x), centred=True)
+    return keep_output(x, eps, _consumer_dtype(x), centred=True)
 
 
 def ms_rms_norm(x: Tensor, *, eps: float = 1e-6) -> Tensor:
     """Return weightless RMSNorm, in the autocast type if autocast is on."""
     check_input("ms_rms_norm", x)
-    return keep_output(x, eps, _readers_type(x), centred=False)
+    return keep_output(x, eps, _consumer_dtype(x), centred=False)
 
 
-def _readers_type(x: Tensor) -> torch.dtype:
+def _consumer_dtype(x: Tensor) -> torch.dtype:
     # Given any other type, the next linear would keep a converted copy and share nothing.
     device = x.device.type
     autocast = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device)
@@ -41,22 +34,20 @@ def _readers_type(x: Tensor) -> torch.dtype:
 
 def keep_output(x: Tensor, eps: float, dtype: torch.dtype, *, centred: bool) -> Tensor:
     kernel = Kernel("memory_sharing", (eps, float(centred)), dtype=dtype)
-    backend = current_backend()
 
     def run(backend: str, x: Tensor) -> Tensor:
         return _KeepOutput.apply(x, kernel, backend)[0]
 
-    fused = takes_kernel((x,), backend, gpu=True) and (
-        trusted(kernel, run, (x,), (), backend)
-        if on_triton(x, backend)
-        else dtype in cpu_kernels().TYPES
-    )
-    if not fused and transform_in_progress():  # a compiler decides for itself what to keep
-        return _formula(x, kernel)[0]
-    return run(backend if fused else "reference", x)
+    backend = choose_backend(kernel, run, (x,))
+    if backend != "reference" and not on_triton(x, backend) and dtype not in cpu_kernels().TYPES:
+        backend = "reference"
+    if backend == "reference" and transform_in_progress():  # a compiler decides what to keep
+        return ms_norm_formula(x, kernel)[0]
+    return run(backend, x)
 
 
-def _formula(x: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+def ms_norm_formula(x: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+    """Return ``c / rms(c)`` and ``1 / rms(c)``, where ``c`` is ``x``, centred for LayerNorm."""
     eps, centred = kernel.constants
     c = centre(upcast(x)) if centred else upcast(x)
     r = inverse_rms(c, eps)
@@ -69,7 +60,7 @@ class _KeepOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Kernel, backend: str) -> tuple[Tensor, Tensor]:
         if backend == "reference":
-            z, r = _formula(x, kernel)
+            z, r = ms_norm_formula(x, kernel)
         else:
             z, _, r = kernels_for(x, backend).forward(kernel, x, ())
         ctx.kernel, ctx.backend, ctx.dtype = kernel, backend, x.dtype

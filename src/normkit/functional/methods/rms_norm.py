@@ -1,16 +1,24 @@
 """RMSNorm: alone, after a residual add, and in its partial and compressed forms."""
 
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from normkit.errors import OptionError
 from normkit.functional.checks import check_arguments, check_input
-from normkit.functional.dispatch import evaluate
-from normkit.functional.methods.layer_norm import Cast, _after_add, plan
-from normkit.functional.shortcut import evaluate_plan
+from normkit.functional.dispatch import evaluate, with_kernel
+from normkit.functional.methods.layer_norm import Cast, after_add, plan_standard, scale_and_shift
 from normkit.functional.statistics import affine, inverse_rms
+
+
+@with_kernel(functools.partial(plan_standard, "rms_norm"))
+def rms_norm_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, *convention: Any
+) -> Tensor:
+    """``weight * x / sqrt(mean(x²) + eps) + bias``."""
+    return scale_and_shift(x * inverse_rms(x, eps), weight, bias, *convention)
 
 
 def rms_norm(
@@ -26,7 +34,8 @@ def rms_norm(
 
     The options are those of :class:`normkit.nn.RMSNorm`.
     """
-    return evaluate_plan(plan, ("rms_norm", eps, zero_centered, cast), x, weight, bias)
+    options = (eps, zero_centered, cast, getattr(x, "dtype", None))
+    return evaluate(rms_norm_formula, x, weight, bias, options=options)
 
 
 def add_rms_norm(
@@ -40,7 +49,13 @@ def add_rms_norm(
     cast: Cast = "after_gain",
 ) -> tuple[Tensor, Tensor]:
     """Return ``rms_norm(x + residual)`` and ``x + residual``, in one pass over memory."""
-    return _after_add(("rms_norm", eps, zero_centered, cast), x, residual, weight, bias)
+    return after_add(rms_norm_formula, x, residual, (weight, bias), eps, zero_centered, cast)
+
+
+def partial_rms_norm_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, p: float, eps: float
+) -> Tensor:
+    return affine(x * inverse_rms(x[..., : measured_channels(x.size(-1), p)], eps), weight, bias)
 
 
 def partial_rms_norm(
@@ -53,12 +68,7 @@ def partial_rms_norm(
 ) -> Tensor:
     """Return ``weight * x / rms(x[..., :k]) + bias``, with ``k = int(p * dim)``."""
     check_arguments("partial_rms_norm", x, weight=weight, bias=bias)
-    measured = measured_channels(x.size(-1), p)
-
-    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return affine(x * inverse_rms(x[..., :measured], eps), weight, bias)
-
-    return evaluate(formula, x, weight, bias)
+    return evaluate(partial_rms_norm_formula, x, weight, bias, options=(p, eps))
 
 
 def measured_channels(dim: int, p: float) -> int:
@@ -71,12 +81,12 @@ def measured_channels(dim: int, p: float) -> int:
     return count
 
 
+def crms_norm_formula(x: Tensor, eps: float) -> Tensor:
+    squares = x.square().sum(-1, keepdim=True) + x.sum(-1, keepdim=True).square()
+    return x * torch.rsqrt(squares / (x.size(-1) + 1) + eps)
+
+
 def crms_norm(x: Tensor, *, eps: float = 1e-5) -> Tensor:
     """Return ``x / sqrt((sum(x²) + sum(x)²) / (dim + 1) + eps)``."""
     check_input("crms_norm", x)
-
-    def formula(x: Tensor) -> Tensor:
-        squares = x.square().sum(-1, keepdim=True) + x.sum(-1, keepdim=True).square()
-        return x * torch.rsqrt(squares / (x.size(-1) + 1) + eps)
-
-    return evaluate(formula, x)
+    return evaluate(crms_norm_formula, x, options=(eps,))

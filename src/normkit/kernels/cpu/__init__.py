@@ -21,12 +21,4 @@ from normkit.kernels.cpu.methods import (  # noqa: F401 (they register)
     unified_norm,
 )
 
-__all__ = [
-    "TYPES",
-    "Prepared",
-    "backward",
-    "channelwise",
-    "forward",
-    "online_norm",
-    "unified_norm",
-]
+__all__ = ["TYPES", "Prepared", "backward", "channelwise", "forward", "online_norm", "unified_norm"]

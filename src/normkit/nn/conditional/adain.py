@@ -9,6 +9,7 @@ from normkit._options import check_float
 from normkit.catalog import register
 from normkit.errors import InputError
 from normkit.functional import feature_maps
+from normkit.functional.autograd import bind
 from normkit.functional.checks import check_axis, check_input
 from normkit.functional.map_dispatch import evaluate
 from normkit.kernels import MapKernel
@@ -80,21 +81,28 @@ class AdaIN(ChannelsFirst):
         inside = self._region("mask", mask, x)
         style_inside = self._region("style_mask", style_mask, style)
         kept = 1 - self.alpha if self.content_weight is None else self.content_weight
-
-        def formula(content: Tensor, style: Tensor) -> Tensor:
-            centred, _, deviation = self._moments(content, inside)
-            _, mean, spread = self._moments(style, style_inside)
-            y = centred * (self.alpha * spread / deviation) + self.alpha * mean
-            if kept:
-                y = y + kept * content
-            return y if inside is None else y.where(inside, content)
-
+        formula = bind(self.formula, (inside, style_inside, kept))
         settings: dict[str, Any] = {"mask": inside, "style_mask": style_inside, "kept": kept}
         kernel = MapKernel("adain", self.eps, correction=1, alpha=self.alpha, **settings)
         if self.axis == 1:
             return like(evaluate(formula, kernel, x, style), x)
         y = evaluate(formula, kernel, x.movedim(-1, 1), style.movedim(-1, 1))
         return like(y.movedim(1, -1), x)
+
+    def formula(
+        self,
+        x: Tensor,
+        style: Tensor,
+        inside: Tensor | None,
+        style_inside: Tensor | None,
+        kept: float,
+    ) -> Tensor:
+        centred, _, std = self._moments(x, inside)
+        _, style_mean, style_std = self._moments(style, style_inside)
+        y = centred * (self.alpha * style_std / std) + self.alpha * style_mean
+        if kept:
+            y = y + kept * x
+        return y if inside is None else y.where(inside, x)
 
     def _moments(self, x: Tensor, inside: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``x - mean``, the mean and the deviation."""

@@ -12,12 +12,7 @@ from normkit.nn.core.base import Device, DType
 
 
 def check_condition(
-    layer: nn.Module,
-    name: str,
-    condition: Tensor,
-    x: Tensor,
-    shape: Sequence[int | None],
-    fix: str,
+    layer: nn.Module, name: str, condition: Tensor, x: Tensor, shape: Sequence[int | None], fix: str
 ) -> None:
     """Refuse anything but a floating-point tensor of ``shape``, in which None is any size but 0."""
     owner = type(layer).__name__

@@ -5,11 +5,9 @@ from torch.linalg import vector_norm
 
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
-from normkit.errors import InputError
-from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
 from normkit.nn.conditional.base import check_condition
-from normkit.nn.core.base import Device, DType, Norm, keep_channels_last
+from normkit.nn.core.base import Device, DType, Norm, check_channels_last, keep_channels_last
 from normkit.nn.core.sharding import accepts_shards
 
 
@@ -53,12 +51,7 @@ class MsgNorm(Norm):
 
     @accepts_shards
     def forward(self, message: Tensor, node: Tensor) -> Tensor:
-        check_input("MsgNorm", message)
-        if message.size(-1) != self.dim:
-            raise InputError(
-                f"MsgNorm was built for (nodes, {self.dim}), but got a message of shape "
-                f"{tuple(message.shape)}. Build it with dim={message.size(-1)}."
-            )
+        check_channels_last(self, message, self.dim)
         fix = "Aggregate the messages first, so that each node has one"
         check_condition(self, "node", node, message, message.shape, fix)
         direction = nn.functional.normalize(upcast(message), self.p, dim=-1)

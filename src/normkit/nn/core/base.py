@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from normkit._options import check_int
+from normkit._options import check_bool, check_int
 from normkit.errors import InputError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
@@ -65,10 +65,7 @@ class Norm(Shardable):
         self._starts: dict[str, float] = {}
 
     def _learn(
-        self,
-        device: Device,
-        dtype: DType,
-        **parameters: tuple[int | tuple[int, ...], float] | None,
+        self, device: Device, dtype: DType, **parameters: tuple[int | tuple[int, ...], float] | None
     ) -> None:
         """Add parameters, each given as ``(shape, start)``, or as None if it is left out."""
         for name, description in parameters.items():
@@ -125,17 +122,16 @@ class TokenNorm(Norm):
 
     @accepts_shards
     def forward(self, x: Tensor) -> Tensor:
-        self.check(x)
+        check_channels_last(self, x, self.dim)
         return keep_channels_last(self.normalize(x), x)
 
     def check(self, x: Tensor) -> None:
-        check_input(type(self).__name__, x)
-        if x.size(-1) != self.dim:
-            raise InputError(
-                f"{type(self).__name__} was built for {self.dim} channels in the last axis, but "
-                f"got shape {tuple(x.shape)}. Build it with dim={x.size(-1)}, or move the "
-                "channels last."
-            )
+        check_channels_last(self, x, self.dim)
+
+    def _learn_affine(self, bias: bool, device: Device, dtype: DType) -> None:
+        """Add a ``weight`` of ones and, if ``bias`` is true, a ``bias`` of zeros."""
+        zeros = (self.dim, 0) if check_bool("bias", bias) else None
+        self._learn(device, dtype, weight=(self.dim, 1), bias=zeros)
 
 
 class Buffered(nn.Module):
@@ -186,6 +182,16 @@ def attribute(module: nn.Module, name: str) -> Any:
     if name in module._parameters:
         return module._parameters[name]
     return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def check_channels_last(layer: nn.Module, x: Tensor, dim: int) -> None:
+    name = type(layer).__name__
+    check_input(name, x)
+    if x.size(-1) != dim:
+        raise InputError(
+            f"{name} was built for {dim} channels in the last axis, but got shape "
+            f"{tuple(x.shape)}. Build it with dim={x.size(-1)}, or move the channels last."
+        )
 
 
 def check_channels_first(layer: nn.Module, x: Tensor, dim: int) -> None:

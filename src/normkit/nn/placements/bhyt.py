@@ -137,10 +137,8 @@ class OneStatistic(Placement):
 
     def block(self, attention: nn.Module, mlp: nn.Module, block: int | None = None) -> Block:
         first, second = super().wrap(attention, block, "attention"), super().wrap(mlp, block, "mlp")
-        length, with_gain = (
-            check_int("length", self.length),
-            check_bool("with_gain", self.with_gain),
-        )
+        length = check_int("length", self.length)
+        with_gain = check_bool("with_gain", self.with_gain)
         return OneStatisticBlock(first, second, length, with_gain)
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:

@@ -67,9 +67,8 @@ class Mix(Placement):
 
     @property
     def post_blocks(self) -> int:
-        return math.floor(
-            round(check_fraction("ratio", self.ratio) * self.depth, 9)
-        )  # 0.29 × 100 is 29
+        blocks = check_fraction("ratio", self.ratio) * self.depth
+        return math.floor(round(blocks, 9))  # 0.29 × 100 is 29
 
     @property
     def setup(self) -> Setup:

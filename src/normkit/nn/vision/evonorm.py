@@ -15,41 +15,6 @@ from normkit.nn.core.base import Device, DType
 from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.vision.base import MapNorm, like
 
-
-def evonorm_b0(x: Tensor, batch_variance: Tensor, v: Tensor, eps: float) -> Tensor:
-    rival = per_channel(v, x) * x + torch.sqrt(moments(x, "hw")[1] + eps)
-    return _over_larger(x, batch_variance, rival, eps)
-
-
-def evonorm_b1(x: Tensor, batch_variance: Tensor, eps: float) -> Tensor:
-    return _over_larger(x, batch_variance, (x + 1) * torch.sqrt(mean_square(x, "hw") + eps), eps)
-
-
-def evonorm_b2(x: Tensor, batch_variance: Tensor, eps: float) -> Tensor:
-    centred, mean = centre(x, "hw")
-    spread = mean_square(centred, "hw") + eps
-    rms = torch.sqrt(mean * mean + spread)
-    # rms - mean, in a form that does not cancel where the mean is far above the spread.
-    excess = torch.where(mean > 0, spread / (rms + mean.abs()), rms - mean)
-    return _over_larger(x, batch_variance, excess - centred, eps)
-
-
-def evonorm_s0(x: Tensor, num_groups: int, v: Tensor, eps: float) -> Tensor:
-    return x * torch.sigmoid(per_channel(v, x) * x) * torch.rsqrt(moments(x, num_groups)[1] + eps)
-
-
-def evonorm_s1(x: Tensor, num_groups: int, eps: float) -> Tensor:
-    return x * torch.sigmoid(x) * torch.rsqrt(moments(x, num_groups)[1] + eps)
-
-
-def evonorm_s2(x: Tensor, num_groups: int, eps: float) -> Tensor:
-    return x * torch.sigmoid(x) * torch.rsqrt(mean_square(x, num_groups) + eps)
-
-
-def _over_larger(x: Tensor, batch_variance: Tensor, rival: Tensor, eps: float) -> Tensor:
-    return x / torch.maximum(torch.sqrt(batch_variance + eps), rival)
-
-
 _RECORD: dict[str, Any] = {
     "family": "feature_map",
     "paper": "arXiv:2004.02967",
@@ -59,7 +24,7 @@ _BATCH, _SAMPLE = {"has_activation", "batch_statistics"}, {"has_activation", "pe
 
 
 class _EvoNorm(MapNorm):
-    """``y = weight * f(x) + bias``. A subclass writes ``f`` as :meth:`evolved`."""
+    """``y = weight * f(x) + bias``, or without ``apply_act`` the affine step alone."""
 
     learns_v: ClassVar[bool] = False
 
@@ -73,14 +38,10 @@ class _EvoNorm(MapNorm):
         v = (dim, 1) if self.learns_v and apply_act else None
         self._learn(device, dtype, weight=(dim, 1), bias=(dim, 0), v=v)
 
-    def evolved(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def normalize(self, x: Tensor) -> Tensor:
-        return affine(self.evolved(x) if self.apply_act else x, self.weight, self.bias)
-
 
 class _BatchSeries(_EvoNorm):
+    """``f(x) = x / max(s_b, rival)``, with the batch's standard deviation ``s_b``."""
+
     def __init__(
         self,
         dim: int,
@@ -94,16 +55,27 @@ class _BatchSeries(_EvoNorm):
         super().__init__(dim, eps, apply_act, device, dtype)
         self._track_batches(momentum, device, dtype, mean=False)
 
-    def batch_variance(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return self.running("running_var", x)
-        _, variance = moments(x, "nhw")
-        self.observe(x, None, variance)
-        return variance
+    def rival(self, x: Tensor, v: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def formula(
+        self, x: Tensor, weight: Tensor, bias: Tensor, v: Tensor, variance: Tensor
+    ) -> Tensor:
+        return affine(
+            x / torch.maximum(torch.sqrt(variance + self.eps), self.rival(x, v)), weight, bias
+        )
+
+    def normalize(self, x: Tensor) -> Tensor:
+        if not self.apply_act:
+            return affine(x, self.weight, self.bias)
+        variance = moments(x, "nhw")[1] if self.training else self.running("running_var", x)
+        if self.training:
+            self.observe(x, None, variance)
+        return self.formula(x, self.weight, self.bias, self.v, variance)
 
 
 class _SampleSeries(_EvoNorm):
-    """A subclass writes ``f`` as :meth:`gated`."""
+    """``f(x) = x * sigmoid(v * x) / s_g``, with a statistic ``s_g`` of each group."""
 
     nearest_activation = "silu"
     centred: ClassVar[bool] = True
@@ -124,23 +96,22 @@ class _SampleSeries(_EvoNorm):
     def spans(self) -> list[Over]:
         return [self.num_groups] if self.apply_act else []
 
-    def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        raise NotImplementedError
+    def formula(self, x: Tensor, weight: Tensor, bias: Tensor, v: Tensor | None) -> Tensor:
+        gate = torch.sigmoid(x if v is None else per_channel(v, x) * x)
+        groups = self.num_groups
+        square = moments(x, groups)[1] if self.centred else mean_square(x, groups)
+        return affine(x * gate * torch.rsqrt(square + self.eps), weight, bias)
 
-    def evolved(self, x: Tensor) -> Tensor:
-        return self.gated(x, self.v)
+    def normalize(self, x: Tensor) -> Tensor:
+        return affine(x, self.weight, self.bias)  # only without apply_act
 
     @accepts_shards
     def forward(self, x: Tensor) -> Tensor:
         if not self.apply_act:
             return super().forward(x)
         self.check(x, self.num_groups)
-
-        def formula(x: Tensor, weight: Tensor, bias: Tensor, v: Tensor) -> Tensor:
-            return affine(self.gated(x, v), weight, bias)
-
         kernel = MapKernel("evonorm_s", self.eps, self.num_groups, centred=self.centred)
-        return like(evaluate(formula, kernel, x, self.weight, self.bias, self.v), x)
+        return like(evaluate(self.formula, kernel, x, self.weight, self.bias, self.v), x)
 
 
 @register("evonorm_b0", traits=_BATCH | {"fused"}, **_RECORD)
@@ -168,8 +139,8 @@ class EvoNormB0(_BatchSeries):
     def spans(self) -> list[Over]:
         return ["hw"] if self.apply_act else []
 
-    def evolved(self, x: Tensor) -> Tensor:
-        return evonorm_b0(x, self.batch_variance(x), self.v, self.eps)
+    def rival(self, x: Tensor, v: Tensor) -> Tensor:
+        return per_channel(v, x) * x + torch.sqrt(moments(x, "hw")[1] + self.eps)
 
     @accepts_shards
     def forward(self, x: Tensor) -> Tensor:
@@ -180,7 +151,7 @@ class EvoNormB0(_BatchSeries):
 
         def formula(x: Tensor, weight: Tensor, bias: Tensor, v: Tensor, running: Any) -> Tensor:
             variance = moments(x, "nhw")[1] if running is None else per_channel(running, x)
-            return affine(evonorm_b0(x, variance, v, self.eps), weight, bias)
+            return self.formula(x, weight, bias, v, variance)
 
         kernel = MapKernel("evonorm_b0", self.eps, spans_batch=self.training)
         running = None if self.training else self.running_var.detach().clone()
@@ -202,8 +173,8 @@ class EvoNormB1(_BatchSeries):
         [[[-1.0, 0.25]]]
     """
 
-    def evolved(self, x: Tensor) -> Tensor:
-        return evonorm_b1(x, self.batch_variance(x), self.eps)
+    def rival(self, x: Tensor, v: Tensor) -> Tensor:
+        return (x + 1) * torch.sqrt(mean_square(x, "hw") + self.eps)
 
 
 @register("evonorm_b2", traits=_BATCH, **_RECORD)
@@ -217,8 +188,12 @@ class EvoNormB2(_BatchSeries):
         [[[-0.5, 1.0]]]
     """
 
-    def evolved(self, x: Tensor) -> Tensor:
-        return evonorm_b2(x, self.batch_variance(x), self.eps)
+    def rival(self, x: Tensor, v: Tensor) -> Tensor:
+        centred, mean = centre(x, "hw")
+        variance = mean_square(centred, "hw") + self.eps
+        rms = torch.sqrt(mean * mean + variance)
+        # rms - mean, in a form that does not cancel where the mean is far above the spread.
+        return torch.where(mean > 0, variance / (rms + mean.abs()), rms - mean) - centred
 
 
 @register("evonorm_s0", traits=_SAMPLE, **_RECORD)
@@ -238,9 +213,6 @@ class EvoNormS0(_SampleSeries):
 
     learns_v = True
 
-    def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm_s0(x, self.num_groups, v, self.eps)
-
 
 @register("evonorm_s1", traits=_SAMPLE, **_RECORD)
 class EvoNormS1(_SampleSeries):
@@ -252,9 +224,6 @@ class EvoNormS1(_SampleSeries):
         >>> EvoNormS1(1, num_groups=1)(torch.tensor([[[0.0, 100.0]]])).round().tolist()
         [[[0.0, 2.0]]]
     """
-
-    def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm_s1(x, self.num_groups, self.eps)
 
 
 @register("evonorm_s2", traits=_SAMPLE, **_RECORD)
@@ -269,6 +238,3 @@ class EvoNormS2(_SampleSeries):
     """
 
     centred = False
-
-    def gated(self, x: Tensor, v: Tensor) -> Tensor:
-        return evonorm_s2(x, self.num_groups, self.eps)

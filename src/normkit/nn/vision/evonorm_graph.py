@@ -93,10 +93,8 @@ class EvoNorm(MapNorm):
         if not parsed.uses("x"):
             raise OptionError(f"The graph {graph!r} does not use its input. Call that x.")
         self.graph, self.apply_act = str(parsed), check_bool("apply_act", apply_act)
-        self.num_groups, self.momentum = (
-            check_int("num_groups", num_groups),
-            check_fraction("momentum", momentum),
-        )
+        self.num_groups = check_int("num_groups", num_groups)
+        self.momentum = check_fraction("momentum", momentum)
         # Read again, so that equal texts number their running statistics alike.
         self._nodes = Graph.parse(self.graph).nodes if apply_act else ()
         self._learn(

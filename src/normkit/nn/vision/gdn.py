@@ -62,10 +62,8 @@ class GDN(MapNorm):
         dtype: DType = None,
     ) -> None:
         super().__init__(dim)
-        self.inverse, self.simplified = (
-            check_bool("inverse", inverse),
-            check_bool("simplified", simplified),
-        )
+        self.inverse = check_bool("inverse", inverse)
+        self.simplified = check_bool("simplified", simplified)
         self.beta_min = check_float("beta_min", beta_min, above=0)
         self.gamma_init = check_float("gamma_init", gamma_init, at_least=0)
         self._learn(device, dtype, beta=(dim, _stored(1)), gamma=((dim, dim), _stored(0)))

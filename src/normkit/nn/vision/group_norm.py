@@ -1,21 +1,16 @@
 """GroupNorm, alone or with a SiLU, and InstanceNorm."""
 
-from __future__ import annotations  # torch 2.9 cannot compile an inner function's `A | B`
-
 import torch
 from torch import Tensor
 
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
+from normkit.functional.autograd import bind
 from normkit.functional.backend import current_backend
 from normkit.functional.checks import check_groups
 from normkit.functional.feature_maps import check_count
-from normkit.functional.map_dispatch import (
-    evaluate,
-    positions,
-    reference,
-)
+from normkit.functional.map_dispatch import evaluate, positions, reference
 from normkit.functional.statistics import affine
 from normkit.kernels import MapKernel
 from normkit.nn.core.base import Device, DType, Norm, check_channels_first
@@ -150,6 +145,16 @@ class InstanceNorm(GroupNorm):
 _UNCACHED, _LARGE_PLANE = 1 << 22, 64  # values
 
 
+def group_norm_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, silu: bool
+) -> Tensor:
+    if x.numel() == 0:  # without positions, torch's backward divides by zero
+        return affine(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+    # torch's channels-last CPU kernel loses the variance of data far from zero.
+    y = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
+    return torch.nn.functional.silu(y) if silu else y
+
+
 def group_norm(
     x: Tensor,
     num_groups: int,
@@ -159,15 +164,8 @@ def group_norm(
     *,
     silu: bool = False,
 ) -> Tensor:
-    """Return ``weight * z + bias`` or its SiLU, with ``z`` standardized within each group."""
-
-    def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if x.numel() == 0:  # without positions, torch's backward divides by zero
-            return affine(x.movedim(1, -1), weight, bias).movedim(-1, 1)
-        # torch's channels-last CPU kernel loses the variance of data far from zero.
-        y = torch.group_norm(x.contiguous(), num_groups, weight, bias, eps)
-        return torch.nn.functional.silu(y) if silu else y
-
+    """Evaluate :func:`group_norm_formula`, through its kernel where that is faster."""
+    formula = bind(group_norm_formula, (num_groups, eps, silu))
     if not torch.compiler.is_compiling() and _torch_is_faster(x, silu):
         return reference(formula, x.dtype, x, weight, bias)
     kernel = MapKernel("silu" if silu else "standard", eps, num_groups)

@@ -1,5 +1,6 @@
 """Region Normalization, for inpainting: with a given mask of the holes, or a learned one."""
 
+import functools
 from typing import Any
 
 import torch
@@ -170,18 +171,21 @@ class RegionNormL(_RegionNorm):
         return like(y.view_as(x), x)
 
 
+def region_norm_formula(
+    x: Tensor, *parameters: Tensor, holes: Tensor, over: Over, eps: float
+) -> Tensor:
+    z = _standardize(x, holes, over, eps) + _standardize(x, ~holes, over, eps)
+    if not parameters:
+        return z
+    return torch.where(holes, affine(z, *parameters[2:]), affine(z, *parameters[:2]))
+
+
 def region_norm(x: Tensor, holes: Tensor, over: Over, eps: float, *parameters: Tensor) -> Tensor:
     """Standardize each region. ``holes`` is boolean, and has the shape of one channel of ``x``.
 
     The parameters, if any, are a weight and a bias outside the holes, and then those inside.
     """
-
-    def formula(x: Tensor, *parameters: Tensor) -> Tensor:
-        z = _standardize(x, holes, over, eps) + _standardize(x, ~holes, over, eps)
-        if not parameters:
-            return z
-        return torch.where(holes, affine(z, *parameters[2:]), affine(z, *parameters[:2]))
-
+    formula = functools.partial(region_norm_formula, holes=holes, over=over, eps=eps)
     kernel = MapKernel("standard", eps, spans_batch=over == "nhw", eps_by_share=True, mask=holes)
     return evaluate(formula, kernel, x, *parameters)
 

@@ -7,14 +7,7 @@ import math
 
 from numpy import float32, float64
 
-from normkit.kernels.cpu.arithmetic import (
-    BLOCK,
-    ZERO,
-    block,
-    in_range,
-    inverse_rms,
-    rounded,
-)
+from normkit.kernels.cpu.arithmetic import BLOCK, ZERO, block, in_range, inverse_rms, rounded
 from normkit.kernels.cpu.jit import inline
 from normkit.kernels.cpu.machine import Float, Pointer, accumulate
 from normkit.kernels.cpu.rows import Row, define, stretch

@@ -2,14 +2,7 @@
 
 from numpy import float32
 
-from normkit.kernels.cpu.arithmetic import (
-    BLOCK,
-    ZERO,
-    block,
-    inverse_rms,
-    projected,
-    rounded,
-)
+from normkit.kernels.cpu.arithmetic import BLOCK, ZERO, block, inverse_rms, projected, rounded
 from normkit.kernels.cpu.machine import Pointer, accumulate
 from normkit.kernels.cpu.rows import Row, define, stretch
 

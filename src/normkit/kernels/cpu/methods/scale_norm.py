@@ -4,11 +4,7 @@ import math
 
 from numpy import float32
 
-from normkit.kernels.cpu.arithmetic import (
-    ZERO,
-    projected,
-    sum_of_squares,
-)
+from normkit.kernels.cpu.arithmetic import ZERO, projected, sum_of_squares
 from normkit.kernels.cpu.machine import Pointer
 from normkit.kernels.cpu.rows import Row, define, stretch
 

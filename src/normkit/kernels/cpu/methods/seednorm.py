@@ -2,15 +2,7 @@
 
 from numpy import float32
 
-from normkit.kernels.cpu.arithmetic import (
-    BLOCK,
-    ONE,
-    ZERO,
-    block,
-    dot,
-    inverse_rms,
-    tanh,
-)
+from normkit.kernels.cpu.arithmetic import BLOCK, ONE, ZERO, block, dot, inverse_rms, tanh
 from normkit.kernels.cpu.jit import inline
 from normkit.kernels.cpu.machine import Float, Pointer, accumulate
 from normkit.kernels.cpu.rows import Row, define, stretch

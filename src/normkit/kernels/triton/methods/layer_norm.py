@@ -6,11 +6,7 @@
 import triton
 import triton.language as tl
 
-from normkit.kernels.triton.methods.rms_norm import (
-    norm,
-    norm_terms,
-    weightless,
-)
+from normkit.kernels.triton.methods.rms_norm import norm, norm_terms, weightless
 from normkit.kernels.triton.tiles import METHODS, Method, Row, inverse_rms, rounded
 
 
