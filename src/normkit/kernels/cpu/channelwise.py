@@ -13,13 +13,8 @@ from normkit.kernels.cpu.tiles import SPAN, Tile, is_real, sums, vector
 
 
 def sum_down(x: Pointer, dy: Pointer, _: Pointer, tile: Tile) -> None:
-    centre, total, product, padded_total, padded_product = (
-        vector(tile, 0),
-        sums(tile, 0),
-        sums(tile, 1),
-        sums(tile, 2),
-        sums(tile, 3),
-    )
+    centre, total, product = vector(tile, 0), sums(tile, 0), sums(tile, 1)
+    padded_total, padded_product = sums(tile, 2), sums(tile, 3)
     for row in range(*tile.rows):
         start = row * tile.width
         if is_real(tile, row):

@@ -1,11 +1,13 @@
 """How the kernels are compiled and cached."""
 
+import ctypes
 import functools
 import hashlib
 import pickle
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -55,6 +57,11 @@ def inner_address(function: Callable[..., None], signature: Any) -> int:
     return address
 
 
+def specialized(function: Any, name: str, **constants: Any) -> Any:
+    """Return a copy of a function with other globals. A closure would miss Numba's cache."""
+    return FunctionType(function.__code__, function.__globals__ | constants, name)
+
+
 def _compile(function: Callable[..., None], signature: Any) -> Any:
     # Numba dates a cache entry by the function's own file, and would miss a change to a helper
     # that it inlined. It names the entry after the function, so the name carries all the source.
@@ -73,5 +80,17 @@ def _format(dtype: np.dtype[np.void]) -> str:
     return "".join(_format(dtype[name]) for name in dtype.names)
 
 
-def layout_of(record: np.dtype[np.void]) -> struct.Struct:
-    return struct.Struct(_format(record))
+def record(*integers: str, floats: tuple[str, ...] = ()) -> np.dtype[np.void]:
+    """Return the dtype of a job, which Python packs and compiled code reads with ``carray``."""
+    return np.dtype([(name, "i8") for name in integers] + [(name, "f8") for name in floats])
+
+
+def packer(dtype: np.dtype[np.void]) -> Callable[..., Any]:
+    """Return a function from a record's fields, in order, to a new buffer that holds them."""
+    pack_into, new = struct.Struct(_format(dtype)).pack_into, ctypes.c_int64 * (dtype.itemsize // 8)
+
+    def pack(*fields: float) -> Any:
+        pack_into(buffer := new(), 0, *fields)
+        return buffer
+
+    return pack

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from normkit.kernels import TYPE_CODES, Kernel
 from normkit.kernels.cpu import loops, machine, memory, rows, threads
-from normkit.kernels.cpu.jit import layout_of
+from normkit.kernels.cpu.jit import packer
 from normkit.kernels.cpu.loops import JOB, PLAN, SCRATCH_ROWS
 from normkit.kernels.cpu.rows import PARAMETER_SLOTS, ROW_FUNCTIONS
 
 TYPES = frozenset(dtype for dtype in TYPE_CODES if machine.HAS_FLOAT16 or dtype != torch.float16)
 
 _JobBuffer = ctypes.c_int64 * (JOB.itemsize // 8)
-_pack_job = layout_of(JOB).pack_into
+_pack_job, _pack_plan = packer(JOB), packer(PLAN)
 _END_TO_END: tuple[int, ...] = (0,) * 14  # in place of a `_grid`
 _NO_ADDRESSES = (0,) * PARAMETER_SLOTS
 
@@ -124,17 +124,12 @@ class _Plan:
         fields += [0 if dtype is None else dtype.itemsize for dtype in types]
         for slot, offset in zip((*slots, None, None, None), kernel.offsets, strict=False):
             fields += (0, 0, offset) if slot is None else (TYPE_CODES[slot[0]], slot[1], offset)
-        self._record = (ctypes.c_int64 * (PLAN.itemsize // 8))()
-        layout_of(PLAN).pack_into(self._record, 0, *fields)
+        self._record = _pack_plan(*fields)
         self.address = ctypes.addressof(self._record)
         self.scratch = 4 * SCRATCH_ROWS * stride  # bytes a part
 
 
 plan_for = functools.lru_cache(maxsize=1024)(_Plan)
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def _run(
@@ -151,16 +146,16 @@ def _run(
     parts = threads.count_parts(count, width)
     _owner, scratch = memory.scratch(parts * plan.scratch)
     dense = [None if tensor is None else tensor.contiguous() for tensor in parameters]
-    x, result, addend, other = _addresses(tensors)
-    targets, grid = _addresses(gradients), _END_TO_END
+    x, result, addend, other = memory.addresses(*tensors)
+    targets, grid = memory.addresses(*gradients), _END_TO_END
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
         strides = [None if tensor is None else tensor.stride() for tensor in tensors]
         grid = _grid(tensors[0].shape, strides[0], strides[1], strides[3])
 
-    job = _JobBuffer()
     fields = [0, plan.address, parts, count, scratch, result, x]
-    fields += (*_addresses(dense), *_NO_ADDRESSES[len(dense) :], saved.data_ptr(), addend, other)
-    _pack_job(job, 0, *fields, *targets, *_NO_ADDRESSES[len(targets) :], *grid)
+    fields += (*memory.addresses(*dense), *_NO_ADDRESSES[len(dense) :])
+    fields += (saved.data_ptr(), addend, other)
+    job = _pack_job(*fields, *targets, *_NO_ADDRESSES[len(targets) :], *grid)
     threads.run(loops.address_of(loop), job, parts)
     if any(targets):
         threads.run(loops.address_of(loops.collect), job, 1)
@@ -171,7 +166,11 @@ _up_to_other = struct.Struct("13q").pack_into
 
 
 class Prepared:
-    """``addresses`` are always those of ``x`` and of each parameter, or 0 for a missing one."""
+    """A launch with all but the addresses worked out beforehand, for calls that repeat.
+
+    Callers vouch that tensors are contiguous, not empty, and of the dtypes and the width that were
+    prepared for. ``addresses`` are those of ``x`` and of each parameter, or 0 for a missing one.
+    """
 
     def __init__(self, kernel: Kernel, x: Tensor, parameters: Sequence[Tensor | None]) -> None:
         self.dtype, self._width = kernel.dtype or x.dtype, x.shape[-1]

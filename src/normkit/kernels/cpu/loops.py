@@ -17,7 +17,7 @@ from numpy import float32, int64
 
 from normkit.kernels import BFLOAT16, FLOAT32
 from normkit.kernels.cpu import machine, rows
-from normkit.kernels.cpu.jit import inline, native_address
+from normkit.kernels.cpu.jit import inline, native_address, record
 from normkit.kernels.cpu.machine import Pointer, accumulate, doubles_at, floats_at, halves_at
 from normkit.kernels.cpu.rows import PREFETCH_SPAN, UNCACHED, Row, Run
 
@@ -45,7 +45,7 @@ PLAN = np.dtype(
 )
 
 # The rows form an (outer, middle, inner) grid, and a tensor has a stride along each of these axes.
-_STRIDES = np.dtype([(name, "i8") for name in ("outer", "middle", "inner")])
+_STRIDES = record("outer", "middle", "inner")
 
 # Address 0 means that there is no such tensor.
 JOB = np.dtype(

@@ -1,7 +1,7 @@
 """Single machine operations that Numba has no word for, written as LLVM instructions."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -61,29 +61,41 @@ def anything_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, ir.IntType(8).as_pointer())
 
 
-@_unary(types.float32, types.uint16)
-def from_bfloat16(builder: Any, bits: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(bits, _INT32), _INT32(16)), _FLOAT)
+def _shaped(element: Any, like: Any) -> Any:
+    """Return the type ``element``, or a vector of it if the value ``like`` is a vector."""
+    is_vector = isinstance(like.type, ir.VectorType)
+    return ir.VectorType(element, like.type.count) if is_vector else element
 
 
-@_unary(types.uint16, types.float32)
-def to_bfloat16(builder: Any, value: Any) -> Any:
-    """Round to nearest, ties to even. A NaN is set apart, or the carry could make it a zero."""
-    bits = builder.bitcast(value, _INT32)
-    odd = builder.and_(builder.lshr(bits, _INT32(16)), _INT32(1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _INT32(0x7FFF)), odd), _INT32(16))
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _INT32(0x7FC0), rounded), _INT16)
+def decoded(builder: Any, bits: Any, code: int) -> Any:
+    """Convert a scalar or a vector from the way that a dtype is stored to float32."""
+    floats, words = _shaped(_FLOAT, bits), _shaped(_INT32, bits)
+    if code == BFLOAT16:
+        return builder.bitcast(builder.shl(builder.zext(bits, words), words(16)), floats)
+    if code == FLOAT16 and HAS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, _shaped(_HALF, bits)), floats)
+    return floats(0) if code == FLOAT16 else bits
 
 
-@_unary(types.float32, types.uint16)
-def from_float16(builder: Any, bits: Any) -> Any:
-    return builder.fpext(builder.bitcast(bits, _HALF), _FLOAT) if HAS_FLOAT16 else _FLOAT(0)
+def encoded(builder: Any, value: Any, code: int) -> Any:
+    """Undo :func:`decoded`, rounding to nearest with ties to even."""
+    shorts, words = _shaped(_INT16, value), _shaped(_INT32, value)
+    if code == FLOAT16 and HAS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, _shaped(_HALF, value)), shorts)
+    if code != BFLOAT16:
+        return shorts(0) if code == FLOAT16 else value
+    bits = builder.bitcast(value, words)
+    odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), odd), words(16))
+    is_nan = builder.fcmp_unordered("uno", value, value)  # the carry could make a NaN a zero
+    return builder.trunc(builder.select(is_nan, words(0x7FC0), rounded), shorts)
 
 
-@_unary(types.uint16, types.float32)
-def to_float16(builder: Any, value: Any) -> Any:
-    return builder.bitcast(builder.fptrunc(value, _HALF), _INT16) if HAS_FLOAT16 else _INT16(0)
+_from_half, _to_half = _unary(types.float32, types.uint16), _unary(types.uint16, types.float32)
+from_bfloat16 = _from_half(lambda builder, bits: decoded(builder, bits, BFLOAT16))
+from_float16 = _from_half(lambda builder, bits: decoded(builder, bits, FLOAT16))
+to_bfloat16 = _to_half(lambda builder, value: encoded(builder, value, BFLOAT16))
+to_float16 = _to_half(lambda builder, value: encoded(builder, value, FLOAT16))
 
 
 @_unary(types.float32, types.float32)
@@ -180,6 +192,8 @@ def inner_caller(signature: Any) -> Any:
 
 
 class HalfPointer(types.Type):  # type: ignore[misc]
+    """Points to 16-bit floats, and reads and writes float32: one function serves every dtype."""
+
     def __init__(self, type_code: int) -> None:
         self.type_code = type_code
         super().__init__(name=f"HalfPointer{type_code}")
@@ -187,11 +201,12 @@ class HalfPointer(types.Type):  # type: ignore[misc]
 
 register_model(HalfPointer)(models.OpaqueModel)
 
-POINTER_TYPES = {
-    FLOAT32: types.CPointer(types.float32),
-    BFLOAT16: HalfPointer(BFLOAT16),
-    FLOAT16: HalfPointer(FLOAT16),
-}
+
+def over_pointers(type_codes: Sequence[int], *others: Any) -> Any:
+    """Return the signature of a function of one pointer per dtype code, and then of ``others``."""
+    floats = types.CPointer(types.float32)
+    return types.void(*(floats if c == FLOAT32 else HalfPointer(c) for c in type_codes), *others)
+
 
 _BITS = types.CPointer(types.uint16)
 _LOAD = {BFLOAT16: from_bfloat16, FLOAT16: from_float16}

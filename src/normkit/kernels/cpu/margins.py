@@ -1,6 +1,5 @@
 """The sums along both axes of a stack of matrices, in one reading of them."""
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +8,13 @@ from numpy import float64, uint32
 from numpy.typing import NDArray
 
 from normkit.kernels.cpu import loops, machine, threads
+from normkit.kernels.cpu.jit import packer, record
 from normkit.kernels.cpu.machine import accumulate, doubles_at, floats_at, words_at
 
 _SIZES = ("next_part", "pieces", "matrices", "rows", "columns")
 _ADDRESSES = ("x", "counted", "row_sums", "row_peaks", "column_sums", "column_peaks")
-_JOB = np.dtype([(name, "i8") for name in (*_SIZES, *_ADDRESSES)])
-_JobBuffer = ctypes.c_int64 * (_JOB.itemsize // 8)
+_JOB = record(*_SIZES, *_ADDRESSES)
+_pack = packer(_JOB)
 
 # Magnitudes are compared as integers: that vectorizes, and ranks NaN above infinity.
 _MAGNITUDE = uint32(0x7FFFFFFF)
@@ -39,7 +39,7 @@ def margins(x: NDArray[np.float32], counted: NDArray[np.bool_] | bool) -> tuple[
     column_peaks = np.zeros((pieces, matrices, columns), np.float32)
     arrays = (x, flags, row_sums, row_peaks, column_sums, column_peaks)
     addresses = (array.__array_interface__["data"][0] for array in arrays)
-    job = _JobBuffer(0, pieces, matrices, rows, columns, *addresses)
+    job = _pack(0, pieces, matrices, rows, columns, *addresses)
     threads.run(loops.address_of(loop), job, parts)
     sums = column_sums[0] if pieces == 1 else column_sums.sum(0)
     peaks = column_peaks[0] if pieces == 1 else column_peaks.max(0)

@@ -33,6 +33,10 @@ def empty_like(
     return result
 
 
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def _allocate(size: int) -> tuple[object, int]:
     owner = np.empty(size + _LINE, np.uint8)
     address = owner.__array_interface__["data"][0]

@@ -7,17 +7,16 @@ rows, and the usual widths of a head are constants in code of their own.
 
 import functools
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from numba import types
 
-from normkit.kernels.cpu.jit import inline, inner_address, pasted
+from normkit.kernels.cpu.jit import inline, inner_address, pasted, specialized
 from normkit.kernels.cpu.machine import (
-    POINTER_TYPES,
     Pointer,
     advanced,
     arguments_are_apart,
+    over_pointers,
     prefetch,
 )
 
@@ -67,28 +66,6 @@ def stretch(row: Row, start: int) -> range:
     if row.prefetches:
         prefetch_span(row.upcoming, start, PREFETCH_SPAN if row.width > _SHORT else _SHORT)
     return range(start, min(start + row.span, row.width))
-
-
-_FLOATS = types.CPointer(types.float32)
-_SLOTS = types.UniTuple(_FLOATS, PARAMETER_SLOTS)
-_CONSTANTS = types.UniTuple(types.float64, 2)
-_UPCOMING = types.UniTuple(types.UniTuple(types.int64, 2), 4)
-ROW_TYPE = types.NamedTuple(
-    (
-        types.int64,
-        _CONSTANTS,
-        _SLOTS,
-        _SLOTS,
-        _FLOATS,
-        _FLOATS,
-        types.int64,
-        types.int64,
-        types.boolean,
-        types.int64,
-        _UPCOMING,
-    ),
-    Row,
-)
 
 
 class RowFunctions(NamedTuple):
@@ -181,21 +158,24 @@ def _over_three(a: Pointer, b: Pointer, c: Pointer, row: Row, run: Run) -> None:
         _function(first, second, advanced(c, k * c_step), _later(row, run, k, _known))
 
 
-_RUN = types.NamedTuple(
-    (types.int64, types.UniTuple(types.int64, 3), types.int64, types.UniTuple(types.int64, 4)), Run
-)
+# Numba's types of the two tuples.
+_INT, _FLOATS = types.int64, types.CPointer(types.float32)
+_SLOTS = types.UniTuple(_FLOATS, PARAMETER_SLOTS)
+_PLACES = types.UniTuple(types.UniTuple(_INT, 2), 4)
+_VALUES = (_INT, types.UniTuple(types.float64, 2), _SLOTS, _SLOTS, _FLOATS, _FLOATS)
+_ROW = types.NamedTuple((*_VALUES, _INT, _INT, types.boolean, _INT, _PLACES), Row)
+_RUN = types.NamedTuple((_INT, types.UniTuple(_INT, 3), _INT, types.UniTuple(_INT, 4)), Run)
 
 
 def signature(*type_codes: int) -> Any:
     """Return the signature ``(x, y, row, run)`` or ``(x, dy, dx, row, run)`` for these types."""
-    return types.void(*(POINTER_TYPES[code] for code in type_codes), ROW_TYPE, _RUN)
+    return over_pointers(type_codes, _ROW, _RUN)
 
 
 @functools.cache
 def address(function: Callable[..., None], known: Known, *type_codes: int) -> int:
     """Compile a row function's loop over a run, or load it from disk."""
-    # A closure would miss Numba's cache, so this is a module-level function with other globals.
     loop = _over_two if len(type_codes) == 2 else _over_three
-    own = globals() | {"_function": pasted(function), "_known": known}
     name = "_".join(map(str, (function.__name__, *known, *type_codes))).replace("-1", "any")
-    return inner_address(FunctionType(loop.__code__, own, name), signature(*type_codes))
+    copy = specialized(loop, name, _function=pasted(function), _known=known)
+    return inner_address(copy, signature(*type_codes))

@@ -4,7 +4,6 @@ A *tile function* gets a range of rows and a range of channels. Statistics over 
 matrix by rows. A recurrence must see every row in order, and so cuts it by channels.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from torch import Tensor
 
 from normkit.kernels import FLOAT32, TYPE_CODES
 from normkit.kernels.cpu import loops, machine, memory, rows, threads
-from normkit.kernels.cpu.jit import inline, inner_address, layout_of
-from normkit.kernels.cpu.machine import POINTER_TYPES, Pointer, floats_at
+from normkit.kernels.cpu.jit import inline, inner_address, packer, record
+from normkit.kernels.cpu.machine import Pointer, floats_at
 
 SPAN = rows.PREFETCH_SPAN  # channels in a `stretch`
 _LINE = 16  # channels in a cache line, which two threads should not share
@@ -26,23 +25,12 @@ _LINE = 16  # channels in a cache line, which two threads should not share
 # otherwise all compete for the same few lines of the cache.
 STAGGER = 5 * _LINE
 
-_SIZES = (
-    "next_part",
-    "parts",
-    "rows",
-    "width",
-    "sequential",
-    "vectors_per_part",
-    "sums_per_part",
-    "x_size",
-    "dy_size",
+_JOB = record(
+    *("next_part", "parts", "rows", "width", "sequential", "vectors_per_part", "sums_per_part"),
+    *("x_size", "dy_size", "function", "x", "dy", "result", "mask", "vectors", "sums"),
+    floats=("constant_0", "constant_1", "constant_2", "constant_3"),
 )
-_ADDRESSES = ("function", "x", "dy", "result", "mask", "vectors", "sums")
-_JOB = np.dtype(
-    [(name, "i8") for name in (*_SIZES, *_ADDRESSES)] + [(f"constant_{i}", "f8") for i in range(4)]
-)
-_LAYOUT = layout_of(_JOB)
-_JobBuffer = ctypes.c_int64 * (_LAYOUT.size // 8)
+_pack = packer(_JOB)
 
 
 class Tile(NamedTuple):
@@ -61,23 +49,9 @@ class Tile(NamedTuple):
 TileFunction = Callable[[Pointer, Pointer, Pointer, Tile], None]
 
 _RANGE = types.UniTuple(types.int64, 2)
-_TILE = types.NamedTuple(
-    (
-        _RANGE,
-        _RANGE,
-        *[types.int64] * 4,
-        types.UniTuple(types.float64, 4),
-        types.UniTuple(_RANGE, 2),
-    ),
-    Tile,
-)
-
-
-def _signature(*type_codes: int) -> Any:
-    return types.void(*(POINTER_TYPES[code] for code in type_codes), _TILE)
-
-
-_call = machine.inner_caller(_signature(FLOAT32, FLOAT32, FLOAT32))
+_CONSTANTS, _INPUTS = types.UniTuple(types.float64, 4), types.UniTuple(_RANGE, 2)
+_TILE = types.NamedTuple((_RANGE, _RANGE, *[types.int64] * 4, _CONSTANTS, _INPUTS), Tile)
+_call = machine.inner_caller(machine.over_pointers([FLOAT32] * 3, _TILE))
 
 
 @inline
@@ -132,7 +106,7 @@ def loop(address: Any) -> None:
 
 @functools.cache
 def _address(function: TileFunction, *type_codes: int) -> int:
-    return inner_address(function, _signature(*type_codes))
+    return inner_address(function, machine.over_pointers(type_codes, _TILE))
 
 
 def launch(
@@ -156,10 +130,8 @@ def launch(
     sizes = (0, parts, *x.shape, own_vectors > 0, own_vectors, sum_count)
     ahead = x.numel() >= rows.UNCACHED
     element_sizes = (x.itemsize * ahead, 0 if dy is x else dy.itemsize * ahead)
-    flags = 0 if mask is None else mask.data_ptr()
-    addresses = (x.data_ptr(), dy.data_ptr(), result.data_ptr(), flags, vectors, sums)
-    job = _JobBuffer()
-    _LAYOUT.pack_into(job, 0, *sizes, *element_sizes, native, *addresses, *constants)
+    addresses = (*memory.addresses(x, dy, result, mask), vectors, sums)
+    job = _pack(*sizes, *element_sizes, native, *addresses, *constants)
     threads.run(loops.address_of(loop), job, parts)
 
 

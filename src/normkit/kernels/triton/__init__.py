@@ -8,7 +8,7 @@ Importing this package imports Triton, so ``functional`` does so only once a ker
 """
 
 from normkit.kernels.triton import channelwise
-from normkit.kernels.triton.launch import INTERPRETED, TYPES, backward, forward, variant
+from normkit.kernels.triton.launch import INTERPRETED, backward, forward, variant
 from normkit.kernels.triton.methods import dyt, layer_norm, rms_norm, scale_norm, seednorm  # noqa: F401 (they register)
 
-__all__ = ["INTERPRETED", "TYPES", "backward", "channelwise", "forward", "variant"]
+__all__ = ["INTERPRETED", "backward", "channelwise", "forward", "variant"]

@@ -1,7 +1,7 @@
 """From tensors to a grid and back.
 
 The loops trust their addresses. Callers vouch that all tensors are dense, on one device and of a
-type in ``TYPES``, that activations agree in shape, and that a parameter has one value or a row.
+dtype in ``TYPE_CODES``, that activations agree in shape, and that a parameter has one value or a row.
 """
 
 import functools
@@ -12,11 +12,10 @@ import torch
 import triton
 from torch import Tensor
 
-from normkit.kernels import TYPE_CODES, Kernel
+from normkit.kernels import Kernel
 from normkit.kernels.triton import loops
 from normkit.kernels.triton.tiles import Method, method_of
 
-TYPES = frozenset(TYPE_CODES)
 INTERPRETED = not isinstance(loops.forward, triton.JITFunction)
 
 # These sizes follow from the registers that a thread has. None has been tuned on a GPU.

@@ -182,7 +182,7 @@ def forward_sums(
     STATISTIC: tl.constexpr,
     HEAD_TERMS: tl.constexpr,
 ) -> None:
-    """Fill ``saved``, as the forward loop does for a whole row."""
+    """Fill ``saved`` for rows that one block cannot hold. The lanes' sums meet once, at the end."""
     part, parts = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     length = tl.cast(size, tl.int64)
     stride = length * HEADS

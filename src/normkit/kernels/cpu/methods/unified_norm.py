@@ -8,7 +8,6 @@ import ctypes
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numba import carray
 from numpy import float32, float64
@@ -16,20 +15,16 @@ from torch import Tensor
 
 from normkit.kernels import TYPE_CODES
 from normkit.kernels.cpu import channelwise, loops, memory, threads, tiles
-from normkit.kernels.cpu.jit import inline, layout_of
+from normkit.kernels.cpu.jit import inline, packer, record
 from normkit.kernels.cpu.machine import Pointer, doubles_at, floats_at
 
-_WHOLE = (
+_JOB = record(
     *("counted", "t", "width", "count", "parts", "sums", "vectors"),
     *("running", "history", "window", "warmup_steps", "scale", "ratio"),
     *("rescale_after", "weight", "weight_type", "d_weight", "d_bias"),
+    floats=("eps", "loss_scale", "momentum"),
 )
-_JOB = np.dtype(
-    [(name, "f8") for name in ("momentum", "eps", "loss_scale")] + [(name, "i8") for name in _WHOLE]
-)
-_pack = layout_of(_JOB).pack_into
-_JobBuffer = ctypes.c_int64 * (_JOB.itemsize // 8)
-_COUNTED = 3  # its place in the job
+_pack = packer(_JOB)
 
 _SUMS, _VECTORS = 4, 8  # what `sum_down` adds to; what `correct` reads, and spare ones
 
@@ -111,12 +106,8 @@ def smooth_gradients(address: Any) -> None:
     """Move the state, and leave the parameters' gradients and the vectors for ``correct``."""
     job = carray(address, 1, _JOB)[0]
     running, entries, updated = floats_at(job.running), _vector(job, 5), _vector(job, 6)
-    gain, slope, shift, padded_gain = (
-        _vector(job, 1),
-        _vector(job, 2),
-        _vector(job, 3),
-        _vector(job, 4),
-    )
+    gain, slope = _vector(job, 1), _vector(job, 2)
+    shift, padded_gain = _vector(job, 3), _vector(job, 4)
     weights = loops.read(job.weight, job.weight_type, job.width, gain)
     for i in range(job.width):
         scale, ratio = float64(floats_at(job.scale)[i]), float64(floats_at(job.ratio)[i])
@@ -148,11 +139,10 @@ def _sum(x: Tensor, dy: Tensor, mask: Tensor | None) -> tuple[object, tuple[int,
 
 
 def _move(function: Any, average: Average, *fields: float) -> bool:
-    job = _JobBuffer()
-    _pack(job, 0, average.momentum, *fields)
+    job = _pack(*fields, average.momentum)
     threads.run(loops.address_of(function), job, 1)
     torch.autograd.graph.increment_version(average[:2])
-    return bool(job[_COUNTED])
+    return bool(job[0])  # counted
 
 
 def _state(average: Average, scale: Tensor, ratio: Tensor) -> tuple[int, ...]:
@@ -168,8 +158,8 @@ def advance(
     x, mask = x.contiguous(), None if mask is None else mask.contiguous()
     scale, ratio = torch.empty_like(squares.running), torch.empty_like(squares.running)
     _owner, sums = _sum(x, x, mask)
-    fields = (eps, 1.0, sums[1] > 0, t, *sums, *_state(squares, scale, ratio), rescale_after)
-    return _move(smooth_squares, squares, *fields, 0, 0, 0, 0), scale, ratio
+    fields = (sums[1] > 0, t, *sums, *_state(squares, scale, ratio), rescale_after)
+    return _move(smooth_squares, squares, *fields, 0, 0, 0, 0, eps, 1.0), scale, ratio
 
 
 def backward(
@@ -187,9 +177,9 @@ def backward(
     mask = None if mask is None else mask.contiguous()
     dx, d_weight, d_bias = memory.empty_like(x, x.dtype), *map(torch.empty_like, (scale, scale))
     _owner, sums = _sum(x, dy, mask)
-    fields = (0.0, loss_scale, counted, t, *sums, *_state(gradients, scale, ratio), 0)
+    fields = (counted, t, *sums, *_state(gradients, scale, ratio), 0)
     parameters = (weight.data_ptr(), TYPE_CODES[weight.dtype], d_weight.data_ptr())
-    _move(smooth_gradients, gradients, *fields, *parameters, d_bias.data_ptr())
+    _move(smooth_gradients, gradients, *fields, *parameters, d_bias.data_ptr(), 0.0, loss_scale)
     _, _, parts, _, vectors = sums
     tiles.launch(channelwise.correct, (x, dy, dx), mask, parts, vectors)
     return dx, d_weight, d_bias

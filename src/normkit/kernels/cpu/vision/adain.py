@@ -11,8 +11,7 @@ from numpy import float32
 
 from normkit.kernels.cpu.jit import inline
 from normkit.kernels.cpu.machine import Pointer, floats_at
-from normkit.kernels.cpu.vision.group_norm import pool, through_moments
-from normkit.kernels.cpu.vision.lanes import Lanes
+from normkit.kernels.cpu.vision.group_norm import pool
 from normkit.kernels.cpu.vision.planes import (
     BIAS,
     COUNT,
@@ -25,7 +24,7 @@ from normkit.kernels.cpu.vision.planes import (
     WEIGHT,
     tables,
 )
-from normkit.kernels.cpu.vision.sweeps import SLOTS, Point
+from normkit.kernels.cpu.vision.sweeps import SLOTS
 
 
 @inline
@@ -65,7 +64,3 @@ def unrestyle(address: Any, sample: int, channel: int, region: int) -> None:
         count = style[COUNT * width + channel]
         style[SLOPE * width + channel] = d_deviation / (count - 1)
         style[SHIFT * width + channel] = d_mean / count
-
-
-def style_gradient(at: Point) -> Lanes:
-    return through_moments(at)

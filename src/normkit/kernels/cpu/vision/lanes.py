@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numpy.polynomial import Chebyshev, Polynomial
 
 from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
+from normkit.kernels.cpu.machine import decoded, encoded
 
 WIDTH = 16
 FLOAT64 = -1  # beside the codes of the types that tensors have
@@ -20,16 +21,10 @@ FLOAT64 = -1  # beside the codes of the types that tensors have
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 STORED = {FLOAT64: ir.DoubleType(), FLOAT32: ir.FloatType(), BFLOAT16: _INT16, FLOAT16: _INT16}
 _MANGLED = {FLOAT64: "f64", FLOAT32: "f32", BFLOAT16: "i16", FLOAT16: "i16"}
-_FLOATS, _DOUBLES, _HALVES, _WORDS, _SHORTS = (
-    ir.VectorType(element, WIDTH)
-    for element in (ir.FloatType(), ir.DoubleType(), ir.HalfType(), _INT32, _INT16)
-)
+_FLOATS, _DOUBLES = (ir.VectorType(STORED[code], WIDTH) for code in (FLOAT32, FLOAT64))
+_WORDS = ir.VectorType(_INT32, WIDTH)
 
 Operand: TypeAlias = "Lanes | float"
-
-
-def _all(kind: Any, number: float) -> Any:
-    return ir.Constant(kind, [kind.element(number)] * WIDTH)
 
 
 class Lanes:
@@ -41,7 +36,7 @@ class Lanes:
     def like(self, other: Operand) -> "Lanes":
         if isinstance(other, Lanes):
             return other
-        return Lanes(self.builder, _all(self.value.type, float(other)))
+        return Lanes(self.builder, self.value.type(float(other)))
 
     def _with(self, instruction: str, other: Operand) -> "Lanes":
         emit = getattr(self.builder, instruction)
@@ -86,7 +81,9 @@ class Lanes:
 
     def rounded(self, code: int) -> "Lanes":
         """Return the values as they would be after a round trip through a type."""
-        return Lanes(self.builder, _decoded(self.builder, _encoded(self, code), code))
+        return Lanes(
+            self.builder, decoded(self.builder, encoded(self.builder, self.value, code), code)
+        )
 
     def total(self) -> Any:
         """Return the sum of the lanes, as one float64."""
@@ -127,34 +124,14 @@ def sigmoid(x: Lanes) -> Lanes:
     square = r * r
     series = (high * square + middle) * square + low
     builder = x.builder
-    exponent = builder.shl(builder.bitcast(shifted.value, _WORDS), _all(_WORDS, 23))
+    exponent = builder.shl(builder.bitcast(shifted.value, _WORDS), _WORDS(23))
     return 1 / (series * Lanes(builder, builder.bitcast(exponent, _FLOATS)) + 1)
-
-
-def _decoded(builder: Any, stored: Any, code: int) -> Any:
-    if code == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _all(_WORDS, 16)), _FLOATS)
-    return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS) if code == FLOAT16 else stored
-
-
-def _encoded(lanes: Lanes, code: int) -> Any:
-    builder, value = lanes.builder, lanes.value
-    if code == FLOAT16:
-        return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
-    if code != BFLOAT16:
-        return value
-    # To nearest, ties to even. A NaN is set apart, or the carry could make it a zero.
-    bits, sixteen = builder.bitcast(value, _WORDS), _all(_WORDS, 16)
-    odd = builder.and_(builder.lshr(bits, sixteen), _all(_WORDS, 1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _all(_WORDS, 0x7FFF)), odd), sixteen)
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _all(_WORDS, 0x7FC0), rounded), _SHORTS)
 
 
 def repeated(builder: Any, scalar: Any) -> Lanes:
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), ir.Undefined)
     first = builder.insert_element(empty, scalar, _INT32(0))
-    return Lanes(builder, builder.shuffle_vector(first, empty, _all(_WORDS, 0)))
+    return Lanes(builder, builder.shuffle_vector(first, empty, _WORDS(0)))
 
 
 def first_lanes(builder: Any, count: Any) -> Lanes:
@@ -183,11 +160,11 @@ class Memory:
         else:
             zeros = ir.Constant(self._vector, None)
             stored = self._masked("load", self._vector, pointer, _INT32(1), mask.value, zeros)
-        return Lanes(builder, _decoded(builder, stored, self.code))
+        return Lanes(builder, decoded(builder, stored, self.code))
 
     def store(self, index: Any, lanes: Lanes, mask: Lanes | None) -> None:
         pointer = self.builder.bitcast(self.at(index), self._vector.as_pointer())
-        stored = _encoded(lanes, self.code)
+        stored = encoded(self.builder, lanes.value, self.code)
         if mask is None:
             self.builder.store(stored, pointer, align=1)
         else:

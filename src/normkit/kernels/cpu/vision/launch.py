@@ -42,7 +42,7 @@ _METHODS = {
 }
 _STYLE = (
     Stages(group_norm.moments, group_norm.standardize, None),
-    Stages(None, None, adain.style_gradient),
+    Stages(None, None, group_norm.through_moments),
 )
 
 

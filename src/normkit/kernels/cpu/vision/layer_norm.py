@@ -5,21 +5,19 @@ to stay in cache through all its sweeps. So backward measures the moments again,
 ``x``. The arguments are those of the token kernels, and ``x`` is contiguous or channels-last.
 """
 
-import ctypes
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, types
+from numba import carray
 from numpy import float32, int64
 from torch import Tensor
 
 from normkit.kernels import FLOAT32, TYPE_CODES, Kernel
-from normkit.kernels.cpu import machine, memory, threads
-from normkit.kernels.cpu.jit import inline, layout_of, native_address
+from normkit.kernels.cpu import loops, machine, memory, threads
+from normkit.kernels.cpu.jit import inline, packer, record
 from normkit.kernels.cpu.vision import sweeps
 from normkit.kernels.cpu.vision.group_norm import moments, standardized
 from normkit.kernels.cpu.vision.lanes import WIDTH, Lanes
@@ -30,22 +28,15 @@ from normkit.kernels.cpu.vision.sweeps import SLOTS, Block, Form, Point
 _BLOCK = 32_768  # values
 _NARROWEST = 16 * WIDTH  # positions, if each channel's lie apart from the next one's
 
-_JOB = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            *("next_part", "parts", "samples", "channels", "positions", "band", "planar"),
-            "centred",
-            *("moments", "reduce", "across", "apply"),  # the sweeps; 0 if one is left out
-            *("x", "dy", "result", "type", "dy_size", "result_size", "parameters"),
-            "scratch",  # (parts, SLOTS + 4, band) of float32: coefficients, then sums in float64
-            "gradients",  # float64, (parts, 2, channels)
-        )
-    ]
-    + [("eps", "f8")]
+_JOB = record(
+    *("next_part", "parts", "samples", "channels", "positions", "band", "planar", "centred"),
+    *("moments", "reduce", "across", "apply"),  # the sweeps; 0 if one is left out
+    *("x", "dy", "result", "type", "dy_size", "result_size", "parameters"),
+    "scratch",  # (parts, SLOTS + 4, band) of float32: coefficients, then sums in float64
+    "gradients",  # float64, (parts, 2, channels)
+    floats=("eps",),
 )
-_LAYOUT = layout_of(_JOB)
-_JobBuffer = ctypes.c_int64 * (_LAYOUT.size // 8)
+_pack = packer(_JOB)
 
 
 def per_position(at: Point) -> Lanes:
@@ -82,10 +73,8 @@ def _normalize(job: Any, part: int, first: int, count: int) -> None:
     own = job.scratch + 4 * part * (SLOTS + 4) * band
     sums = own + 4 * SLOTS * band
     firsts, seconds = machine.doubles_at(sums), machine.doubles_at(sums + 8 * band)
-    mean, remainder = (
-        machine.floats_at(own + 4 * MEAN * band),
-        machine.floats_at(own + 4 * REMAINDER * band),
-    )
+    mean = machine.floats_at(own + 4 * MEAN * band)
+    remainder = machine.floats_at(own + 4 * REMAINDER * band)
     scale = machine.floats_at(own + 4 * SCALE * band)
     x, type_code = job.x + first * (4 if job.type == FLOAT32 else 2), job.type
     tensors = (x, job.dy + first * job.dy_size, job.result + first * job.result_size)
@@ -133,11 +122,6 @@ def positions(address: Any) -> None:
             first = block // bands * job.channels * job.positions
             first += start if job.planar else start * job.channels
             _normalize(job, part, first, min(job.band, job.positions - start))
-
-
-@functools.cache
-def _address() -> int:
-    return native_address(positions, types.void(types.voidptr))
 
 
 def forward(
@@ -190,9 +174,8 @@ def _run(
     if dy is None:
         apply = sweeps.address(per_position_rounded if rounds else per_position, form)
     elif result is not None:
-        reduce, apply = (
-            sweeps.address(f, form) for f in (per_position_sums, per_position_gradient)
-        )
+        reduce = sweeps.address(per_position_sums, form)
+        apply = sweeps.address(per_position_gradient, form)
     if learning:
         formula = per_channel_sums_rounded if rounds else per_channel_sums
         across = sweeps.address(formula, form._replace(rows_own=planar))
@@ -203,17 +186,14 @@ def _run(
         row[:] = offset if parameter is None else parameter.detach().float().numpy() + offset
     scratch = table.new_empty(parts * (SLOTS + 4) * band)
     sums = x.new_zeros((parts, 2, channels), dtype=torch.float64) if learning else None
-    job = _JobBuffer()
-    _LAYOUT.pack_into(
-        job,
-        0,
+    job = _pack(
         *(0, parts, samples, channels, length, band, planar, kernel.name == "layer_norm"),
         *(measure, reduce, across, apply),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in (x, dy, result)),
+        *memory.addresses(x, dy, result),
         code,
         *(0 if tensor is None else tensor.element_size() for tensor in (dy, result)),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in (table, scratch, sums)),
+        *memory.addresses(table, scratch, sums),
         eps,
     )
-    threads.run(_address(), job, parts)
+    threads.run(loops.address_of(positions), job, parts)
     return sums

@@ -6,7 +6,6 @@ sweep *applies* those. A thread takes whole statistics through all three where t
 go round, and so finds the values in its cache the second time. Otherwise each stage is a launch.
 """
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,8 +18,8 @@ from numpy import float32, int64
 from torch import Tensor
 
 from normkit.kernels import BFLOAT16, FLOAT32, TYPE_CODES, MapKernel
-from normkit.kernels.cpu import machine, threads
-from normkit.kernels.cpu.jit import inline, layout_of, native_address
+from normkit.kernels.cpu import loops, machine, memory, threads
+from normkit.kernels.cpu.jit import inline, native_address, packer, record
 from normkit.kernels.cpu.machine import Float, Pointer
 from normkit.kernels.cpu.vision import sweeps
 from normkit.kernels.cpu.vision.sweeps import SLOTS, SUMS, Block, Form, Formula
@@ -33,24 +32,18 @@ _TASK = 16_384  # values; smaller statistics go through the stages together
 _AHEAD = 2048  # values to prefetch ahead
 
 # Whoever reads the record finds 0 for a function or tensor that is left out.
-JOB = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            *("next_part", "parts", "reduce", "solve", "apply"),
-            *("task_samples", "task_channels", "task_positions"),
-            *("samples", "channels", "positions", "planar", "regions"),
-            *("pooled_samples", "pooled_channels"),  # the planes that share a statistic
-            *("x", "dy", "result", "type", "own", "sums", "mask", "extents", "partner"),
-            "partner_regions",
-            *("sets_origins", "centred", "correction", "eps_by_share"),
-            *(f"parameter_{index}" for index in range(_PARAMETERS)),
-        )
-    ]
-    + [(name, "f8") for name in ("eps", "alpha", "kept")]
+JOB = record(
+    *("next_part", "parts", "reduce", "solve", "apply"),
+    *("task_samples", "task_channels", "task_positions"),
+    *("samples", "channels", "positions", "planar", "regions"),
+    *("pooled_samples", "pooled_channels"),  # the planes that share a statistic
+    *("x", "dy", "result", "type", "own", "sums", "mask", "extents", "partner"),
+    "partner_regions",
+    *("sets_origins", "centred", "correction", "eps_by_share"),
+    *(f"parameter_{index}" for index in range(_PARAMETERS)),
+    floats=("eps", "alpha", "kept"),
 )
-_LAYOUT = layout_of(JOB)
-_JobBuffer = ctypes.c_int64 * (_LAYOUT.size // 8)
+_pack = packer(JOB)
 
 # solver(job, first sample, first channel, region)
 _SOLVER = types.void(types.voidptr, types.int64, types.int64, types.int64)
@@ -147,7 +140,7 @@ def planes(address: Any) -> None:
 
 @functools.cache
 def _address(function: Callable[..., None]) -> int:
-    return native_address(function, types.void(types.voidptr) if function is planes else _SOLVER)
+    return native_address(function, _SOLVER)
 
 
 class Stages(NamedTuple):
@@ -228,30 +221,17 @@ def run(
     apply = sweeps.address(stages.apply, form) if stages.apply and result is not None else 0
     dense = [None if tensor is None else tensor.float().contiguous() for tensor in parameters]
     dense += [None] * (_PARAMETERS - len(dense))
-    fields = (
-        *shape,
-        planar,
-        region_count,
-        *pooled,
-        *_addresses(x, dy, result),
-        code,
-        *_addresses(own, sums, *(regions or (None, None)), partner),
-        0 if partner is None else partner.size(1),
-        sets_origins,
-        settings.centred,
-        settings.correction,
-        settings.eps_by_share,
-        *_addresses(*dense),
-        settings.eps,
-        settings.alpha,
-        settings.kept,
-    )
+    fields = [*shape, planar, region_count, *pooled, *memory.addresses(x, dy, result), code]
+    fields += memory.addresses(own, sums, *(regions or (None, None)), partner)
+    fields += (0 if partner is None else partner.size(1), sets_origins)
+    fields += (settings.centred, settings.correction, settings.eps_by_share)
+    fields += memory.addresses(*dense)
+    constants = (settings.eps, settings.alpha, settings.kept)
 
     def launch(functions: tuple[int, int, int], task: tuple[int, int, int], parts: int) -> None:
         if any(functions):
-            job = _JobBuffer()
-            _LAYOUT.pack_into(job, 0, 0, parts, *functions, *task, *fields)
-            threads.run(_address(planes), job, parts)
+            job = _pack(0, parts, *functions, *task, *fields, *constants)
+            threads.run(loops.address_of(planes), job, parts)
 
     if whole:
         launch((reduce, solve, apply), task, parts)
@@ -264,7 +244,3 @@ def run(
     launch((0, solve, 0), shape, 1)
     launch((0, 0, apply), task, parts)
     return sums
-
-
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

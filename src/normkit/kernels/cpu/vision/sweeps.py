@@ -9,7 +9,6 @@ tuple of terms to add to the owner's sums.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -19,7 +18,7 @@ from numba.extending import intrinsic
 
 from normkit.kernels import FLOAT32
 from normkit.kernels.cpu import machine
-from normkit.kernels.cpu.jit import native_address
+from normkit.kernels.cpu.jit import native_address, specialized
 from normkit.kernels.cpu.vision import lanes
 from normkit.kernels.cpu.vision.lanes import FLOAT64, WIDTH, Lanes, Memory, where
 
@@ -218,8 +217,6 @@ def address(formula: Formula, form: Form) -> int:
         sweep.along_rows() if form.rows_own else sweep.down_columns()
         return context.get_dummy_value()
 
-    # A closure would miss Numba's cache, so this is a module-level function with other globals.
     loops = intrinsic(lambda typing_context, block: (_SIGNATURE, emit))
     name = "_".join(map(str, (formula.__name__, *form)))
-    function = FunctionType(_sweep.__code__, globals() | {"_loops": loops}, name)
-    return native_address(function, _SIGNATURE)
+    return native_address(specialized(_sweep, name, _loops=loops), _SIGNATURE)
