@@ -18,7 +18,7 @@ from normkit.functional import backend, dispatch, self_check, shortcut, surrogat
 from normkit.functional.methods import ms_norm
 
 triton = pytest.importorskip("triton")
-pytestmark = [*runs_kernels, pytest.mark.filterwarnings("error:normkit takes the formula")]
+pytestmark = [*runs_kernels, pytest.mark.filterwarnings("error:normkit falls back to PyTorch")]
 
 import triton.language as tl  # noqa: E402
 

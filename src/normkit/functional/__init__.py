@@ -1,6 +1,6 @@
 """The formulas, over the last axis, and the choice of a kernel for them.
 
-Each function computes in float32 or wider and returns its input's type, unless it says otherwise.
+Each function computes in float32 or wider and returns its input's dtype, unless it says otherwise.
 """
 
 from normkit._exports import publish

@@ -49,7 +49,7 @@ def layouts(*tensors: Tensor | None) -> list[Any]:
 def backward_takes_kernel(ctx: Any, saved: Sequence[Any], *gradients: Tensor | None) -> bool:
     backend, tensors = ctx.backend, (*saved, *gradients)
     if layouts(*saved) != ctx.layouts:  # a kernel would read past their ends
-        fall_back("a saved-tensor hook changed the type or shape of a tensor", backend)
+        fall_back("a saved-tensor hook changed the dtype or shape of a tensor", backend)
         return False
     if torch.is_grad_enabled():  # inside a backward, this means create_graph=True
         fall_back("kernels have no second derivative", backend)
@@ -65,7 +65,7 @@ def reference(
 
 
 class _Fused(torch.autograd.Function):
-    """Any kernel under autograd. It keeps the norm's input and a few numbers a row."""
+    """Any kernel under autograd. It keeps the norm's input and a few numbers per row."""
 
     @staticmethod
     def forward(

@@ -107,7 +107,7 @@ def fall_back(reason: str, backend: str) -> None:
     if backend not in ("auto", "reference"):
         raise BackendError(
             f"The {backend!r} backend was forced, but {reason}. "
-            "Under use_backend('auto') this call takes the formula."
+            "Under use_backend('auto') this call falls back to PyTorch."
         )
 
 

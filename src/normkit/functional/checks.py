@@ -1,4 +1,4 @@
-"""Refusing bad tensors, before a kernel could read past the end of one."""
+"""Checking tensors, before a kernel could read past the end of one."""
 
 import math
 
@@ -37,7 +37,7 @@ def check_arguments(owner: str, x: Tensor, **per_channel: Tensor | None) -> None
         if parameter is not None and parameter.shape != (width,):
             raise InputError(
                 f"{owner} got a {name} of shape {tuple(parameter.shape)} for an input of shape "
-                f"{tuple(x.shape)}. It needs one value a channel: shape ({width},)."
+                f"{tuple(x.shape)}. It needs one value per channel: shape ({width},)."
             )
 
 
@@ -48,7 +48,7 @@ def check_scalar(owner: str, name: str, parameter: Tensor) -> None:
 
 
 def check_axis(axis: int) -> None:
-    """Check the option that says whether a map's channels come first or last."""
+    """Check the option that says whether a feature map's channels come first or last."""
     if axis not in (1, -1):
         raise OptionError(f"axis must be 1 or -1, but got {axis!r}.")
 

@@ -1,4 +1,4 @@
-"""Statistics of a feature map. Each result broadcasts against the map.
+"""Statistics of a feature map. Each result broadcasts against the feature map.
 
 ``over`` names the axes that a statistic spans, as the papers do: ``n`` is the batch, ``c`` the
 channels, and ``hw`` all positions, however many axes they have. A number is that many groups of
@@ -29,7 +29,7 @@ def count(x: Tensor, over: Over) -> int:
 
 
 def check_count(owner: str, x: Tensor, over: Over) -> None:
-    """Refuse statistics of a single value, which has no spread."""
+    """Raise for statistics of a single value, which has no spread."""
     if count(x, over) == 1:
         fixes: dict[Over, str] = {
             "nhw": "Give it a larger batch or more positions",
@@ -66,7 +66,7 @@ def centre(x: Tensor, over: Over) -> tuple[Tensor, Tensor]:
 
 
 def mean_square(x: Tensor, over: Over, *, unbiased: bool = False) -> Tensor:
-    """Return ``sum(x²) / n``, or over ``n - 1``. Of a centred map, that is its variance."""
+    """Return ``sum(x²) / n``, or over ``n - 1``. Of a centred feature map, that is its variance."""
     return total(x * x, over) / ((count(x, over) - int(unbiased)) or 1)
 
 
@@ -83,12 +83,12 @@ def standardize(x: Tensor, over: Over, eps: float, *, unbiased: bool = False) ->
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """Shape ``(channels,)`` or ``(batch, channels)`` to broadcast against ``x``, in its type."""
+    """Shape ``(channels,)`` or ``(batch, channels)`` to broadcast against ``x``, in its dtype."""
     return values.to(x.dtype).reshape(*values.shape, *[1] * (x.dim() - 2))
 
 
 def affine(z: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Return ``weight * z + bias``, with one of each a channel."""
+    """Return ``weight * z + bias``, with one of each per channel."""
     return z * per_channel(weight, z) + per_channel(bias, z)
 
 

@@ -37,7 +37,7 @@ def map_kernels() -> ModuleType:
 
 
 def takes_map_kernel(x: Tensor, *operands: Tensor | None) -> bool:
-    """Return whether a kernel serves a call. The formula costs nothing on an empty map."""
+    """Return whether a kernel serves a call. The formula costs nothing on an empty feature map."""
     backend = current_backend()
     if not takes_kernel((x, *operands), backend) or not x.numel():
         return False
@@ -52,7 +52,7 @@ def _is_style(operand: Tensor, x: Tensor) -> bool:
 
 
 def evaluate(formula: Formula, kernel: MapKernel, x: Tensor, *operands: Tensor | None) -> Tensor:
-    """Return ``formula(x, *operands)`` in the type of ``x``. The formula gets float32 or wider."""
+    """Return ``formula(x, *operands)`` in the dtype of ``x``. The formula gets float32 or wider."""
     if not takes_map_kernel(x, *operands) or x.size(1) % (kernel.groups or 1):
         return reference(formula, x.dtype, x, *operands)
     if any(m is not None and type(m) is not Tensor for m in (kernel.mask, kernel.style_mask)):
@@ -81,7 +81,7 @@ def reference(formula: Formula, dtype: torch.dtype, *inputs: Tensor | None) -> T
 
 
 class _Fused(torch.autograd.Function):
-    """Any map kernel under autograd. It keeps its inputs and a few numbers a plane."""
+    """Any feature-map kernel under autograd. It keeps its inputs and a few numbers per plane."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Formula, Any, list[Tensor]], *inputs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The processes that share a layer's statistics, or a tensor."""
+"""The processes that share a layer's statistics, and the DTensors that they share."""
 
 import sys
 from typing import Any, NamedTuple

@@ -47,7 +47,7 @@ def choose_backend(kernel: Kernel, call: Call, by_row: Tensors, parameters: Tens
 def trusted(kernel: Kernel, call: Call, by_row: Tensors, parameters: Tensors, backend: str) -> bool:
     """Return whether Triton may serve a call. If not, warn once, or raise if it was forced.
 
-    ``by_row`` has the input, then any other activation or mask. Only their types are read.
+    ``by_row`` has the input, then any other activation or mask. Only their dtypes are read.
     """
     x: Any = by_row[0]
     if not triton_is_installed():
@@ -58,7 +58,9 @@ def trusted(kernel: Kernel, call: Call, by_row: Tensors, parameters: Tensors, ba
         fall_back(failure or "a kernel must run once before a CUDA graph captures it", backend)
         if failure and failure not in _announced:
             _announced.add(failure)
-            warnings.warn(f"normkit takes the formula, as {failure}.", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"normkit falls back to PyTorch, as {failure}.", RuntimeWarning, stacklevel=2
+            )
         return False
     return True
 

@@ -1,7 +1,7 @@
 """The short way to a CPU kernel, for contiguous tensors.
 
 On one row a kernel takes under a microsecond, and checking the call takes twenty. So a method's
-checks and its choice of a kernel are a *plan*, which runs once for each mix of options, types and
+checks and its choice of a kernel are a *plan*, which runs once for each mix of options, dtypes and
 widths. Later calls only have to show that they are of that kind.
 """
 
@@ -70,7 +70,7 @@ def _is_like(x: Tensor, other: Any) -> bool:
 
 
 def _describe(tensors: Sequence[Any], kind: list[Any]) -> list[int] | None:
-    """Return the tensors' addresses if all are plain, and add their types and shapes to ``kind``.
+    """Return the tensors' addresses if all are plain, and add their dtypes and shapes to ``kind``.
 
     Of the first one's shape only the width counts.
     """

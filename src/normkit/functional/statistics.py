@@ -1,4 +1,4 @@
-"""The steps that formulas are composed of."""
+"""The steps that formulas are composed of, and the precision that they run in."""
 
 import contextlib
 from typing import Any

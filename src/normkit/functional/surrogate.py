@@ -65,7 +65,7 @@ def _stateless(
     return _Rescale.apply(x, weight, bias, Constant(scale), Tokens(mask), rule, None, backend)
 
 
-def refuse_second_derivative() -> None:
+def check_first_derivative() -> None:
     if torch.is_grad_enabled():  # inside a backward, this means create_graph=True
         raise BackendError(
             "PowerNorm, Unified and Online Normalization train on a gradient of their own, which "
@@ -104,7 +104,7 @@ class _Rescale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        refuse_second_derivative()
+        check_first_derivative()
         (x, weight, scale), tokens = (saved := ctx.saved_tensors), ctx.tokens
         fused = ctx.backend != "reference" and backward_takes_kernel(ctx, saved, dy)
         if fused and ctx.kernel is not None and (gradients := ctx.kernel(x, dy, weight)):

@@ -15,7 +15,7 @@ class Kernel(NamedTuple):
         constants: Two numbers whose meaning is the kernel's own, eps first.
         offsets: Added to each parameter in float32; a missing parameter is its offset alone.
             So 1 serves both a missing gain and a ``1 + weight`` gain.
-        dtype: The output's type, if it is not the input's.
+        dtype: The output's dtype, if it is not the input's.
     """
 
     name: str
@@ -25,14 +25,14 @@ class Kernel(NamedTuple):
 
 
 class MapKernel(NamedTuple):
-    """Which CPU kernel computes a formula whose statistics span a map's positions.
+    """Which CPU kernel computes a formula whose statistics span a feature map's positions.
 
     Attributes:
-        groups: How many groups of channels there are, if not one a channel.
+        groups: How many groups of channels there are, if not one per channel.
         spans_batch: A statistic spans all samples.
-        centred: It divides by a deviation, and not by a root mean square.
+        centred: It divides by a standard deviation, and not by a root mean square.
         correction: Subtracted from a variance's count.
-        eps_by_share: A region's eps is divided by its share of the positions.
+        eps_by_share: A region's eps is divided by its fraction of the positions.
         mask: Boolean, ``(batch, 1, ...)``. It parts the positions into two regions.
         style_mask, alpha, kept: AdaIN's: the style's mask, its weight, and that of the content.
     """
@@ -50,6 +50,6 @@ class MapKernel(NamedTuple):
     kept: float = 0.0
 
 
-# How kernels name the types that they read and write.
+# How kernels name the dtypes that they read and write.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 TYPE_CODES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

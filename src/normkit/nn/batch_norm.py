@@ -33,7 +33,7 @@ class MaskedBatchNorm(RunningNorm):
     ``torch.nn.BatchNorm1d``.
 
     Args:
-        momentum: The new batch's share of the running statistics. A batch with fewer than two
+        momentum: The new batch's weight in the running statistics. A batch with fewer than two
             real tokens leaves them as they are.
         synchronize: Take statistics over all processes of ``torch.distributed``.
 

@@ -1,4 +1,4 @@
-"""Bounded curves that stand in for a norm."""
+"""Dynamic Tanh (DyT), ELN (DyISRU) and BHyT: bounded curves that stand in for a norm."""
 
 import math
 

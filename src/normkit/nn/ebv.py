@@ -1,4 +1,4 @@
-"""A classifier that learns nothing: each class is a fixed direction, far from all the others."""
+"""Equiangular Basis Vectors (EBV): a classifier whose classes are fixed directions."""
 
 import math
 import warnings

@@ -1,4 +1,4 @@
-"""What is left of LayerNorm once its statistic is a constant."""
+"""FrozenNorm: what is left of LayerNorm once its statistic is a constant."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def deviations(x: Tensor, eps: float, *, centred: bool) -> Tensor:
     traits={"per_token", "affine_in_eval"},
 )
 class FrozenNorm(StatefulNorm):
-    """LayerNorm with one constant in place of each token's deviation.
+    """LayerNorm with one constant in place of each token's standard deviation.
 
     ``y = weight * (x - mean(x)) / deviation + bias``. It is affine, so ``fold`` removes it.
     :func:`normkit.adapt.replace_gradually` measures ``deviation`` and moves a trained model over.

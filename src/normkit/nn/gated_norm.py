@@ -11,7 +11,7 @@ from normkit.nn.core.base import Device, DType, TokenNorm
 
 
 class _GateLinear(nn.Linear):
-    """Sharded initialization resets each module by itself, so the start must live here."""
+    """Sharded initialization resets each module by itself, so the initialization must live here."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
@@ -27,7 +27,8 @@ class GatedNorm(TokenNorm):
     """RMSNorm followed by a low-rank sigmoid gate.
 
     ``y = u * sigmoid(up(silu(down(u))))``, with ``u = weight * x / rms(x)``. The paper gives no
-    initialization; with transformers' (normal, deviation 0.02) the gate starts near one half.
+    initialization; with transformers' (normal, standard deviation 0.02) the gate starts near one
+    half.
 
     Example:
         >>> [tuple(parameter.shape) for parameter in GatedNorm(64, rank=4).parameters()]

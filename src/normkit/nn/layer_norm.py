@@ -151,8 +151,8 @@ class LayerNorm(StandardNorm):
         bias: Whether to learn ``bias``.
         zero_centered: The gain is ``1 + weight``, summed in float32, and ``weight`` starts at
             zero (Gemma). Small steps then survive in bfloat16.
-        cast: ``"after_gain"`` rounds once, to the input's type (torch, OLMo 2, Gemma).
-            ``"before_gain"`` rounds the normalized value to the input's type and then applies the
+        cast: ``"after_gain"`` rounds once, to the input's dtype (torch, OLMo 2, Gemma).
+            ``"before_gain"`` rounds the normalized value to the input's dtype and then applies the
             gain, so a float32 gain gives a float32 output (Llama).
         axis: The axis of the channels, if they are not last: 1 for ``(batch, channels, ...)``.
 
@@ -226,7 +226,7 @@ _MOST_CHANNELS, _FEWEST_ROWS = 64, 2048  # where a token kernel's cost for each 
 
 
 def takes_planes(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether a norm over axis 1 of ``x`` is faster on a map kernel than on a token kernel."""
+    """Whether a norm over axis 1 of ``x`` is faster on a feature-map kernel than a token one."""
     if transform_in_progress() or not x.is_cpu or current_backend() == "triton":
         return False
     if x.is_contiguous():  # which the token kernels would have to transpose

@@ -43,7 +43,7 @@ class GatingLogitNorm(TokenNorm):
         super().__init__(dim)
         if self.dim == 1:
             raise OptionError(
-                "GatingLogitNorm needs two experts or more for a deviation, not dim=1."
+                "GatingLogitNorm needs two experts or more for a standard deviation, not dim=1."
             )
         self.scale = check_float("scale", scale, above=0)
         self.eps = check_float("eps", eps, at_least=0)

@@ -22,7 +22,7 @@ class MSLayerNorm(TokenNorm):
     Backward needs only the output ``z`` and ``r = 1 / rms``:
     ``dx = r * (dz - mean(dz) - z * mean(dz * z))``. A linear that reads ``z`` keeps it anyway, so
     the norm's input can be freed. A gain belongs in that linear. Nothing is saved if it is frozen
-    or if dropout lies between. Under autocast the output has the autocast type, and it must not
+    or if dropout lies between. Under autocast the output has the autocast dtype, and it must not
     be changed in place.
 
     Example:

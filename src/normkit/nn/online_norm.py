@@ -20,7 +20,7 @@ from normkit.errors import OptionError, unknown
 from normkit.functional.autograd import backward_takes_kernel, layouts
 from normkit.functional.backend import cpu_kernels, current_backend, fall_back, takes_kernel
 from normkit.functional.statistics import upcast
-from normkit.functional.surrogate import Constant, refuse_second_derivative, weight_terms
+from normkit.functional.surrogate import Constant, check_first_derivative, weight_terms
 from normkit.functional.tokens import Tokens, channel_affine
 from normkit.nn.core.base import Device, DType, check_channels_first, keep_channels_last
 from normkit.nn.core.passes import Pass
@@ -51,7 +51,7 @@ class OnlineNorm(RunningNorm):
     process gives on the joined batch.
 
     Args:
-        momentum: One sample's share of the running statistics.
+        momentum: One sample's weight in the running statistics.
         grad_momentum: How hard backward steers.
         guard: ``"clamp"`` to ``±clamp_value``, ``"scale"`` each sample to unit rms, or ``"none"``.
         axis: 1 for ``(batch, channels, ...)``. A sample, and a mask's entry, is then a whole image.
@@ -266,7 +266,7 @@ class _Online(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> Any:
-        refuse_second_derivative()
+        check_first_derivative()
         (x, weight, bias, start), tokens = (saved := ctx.saved_tensors), ctx.tokens
         options, sums = ctx.options, ctx.state.read()
         if ctx.backend != "reference" and backward_takes_kernel(ctx, saved, dy):

@@ -1,4 +1,4 @@
-"""An activation that is a sum of normalized powers."""
+"""PolyNorm: an activation that is a sum of normalized powers."""
 
 from typing import Any
 

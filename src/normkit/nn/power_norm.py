@@ -64,7 +64,7 @@ class _PowerStep(NamedTuple):
     checked_against="the authors' code",
     traits=SMOOTHED_TRAITS,
     recipe=lambda width: Recipe(
-        heads_option="num_groups", note="a group a head, and a warm-up over a tenth of the run"
+        heads_option="num_groups", note="one group per head, and a warm-up over a tenth of the run"
     ),
 )
 class PowerNorm(SmoothedNorm):
@@ -80,10 +80,10 @@ class PowerNorm(SmoothedNorm):
     the backward too.
 
     Args:
-        momentum: The new batch's share of ``running_var``.
+        momentum: The new batch's weight in ``running_var``.
         grad_momentum: The same for the running gradient.
         warmup_steps: In forward passes. By default 10,000, or a tenth of an attached run.
-        num_groups: One group is an RMS norm. The authors use one a head.
+        num_groups: One group is an RMS norm. The authors use one per head.
         synchronize: Take statistics over all processes of ``torch.distributed``.
 
     Example:

@@ -34,7 +34,7 @@ class RMSNorm(StandardNorm):
     TensorFlow one. It takes the state dict of ``torch.nn.RMSNorm``.
 
     The arguments are those of :class:`LayerNorm`, in ``torch.nn.RMSNorm``'s order. ``eps=None``
-    means, as in torch, the machine epsilon of the type computed in: float32's for half input.
+    means, as in torch, the machine epsilon of the dtype computed in: float32's for half input.
 
     Example:
         >>> y, stream = RMSNorm(2, eps=0.0)(torch.tensor([1.0, -5.0]), residual=torch.ones(2) * 2)
@@ -141,7 +141,9 @@ class PartialRMSNorm(TokenNorm):
 
 
 def _crmsnorm_recipe(width: int) -> Recipe:
-    return Recipe(note=f"the stream is the compressed form of a zero-mean one of {width + 1}")
+    return Recipe(
+        note=f"the residual stream is the compressed form of a zero-mean one of {width + 1}"
+    )
 
 
 @register(

@@ -48,14 +48,14 @@ class UnifiedNorm(SmoothedNorm):
     zero in a recent batch takes the arithmetic mean, as the geometric one would be zero.
 
     Args:
-        momentum: The new value's share of ``running_var`` and of the running gradient.
+        momentum: The new value's weight in ``running_var`` and of the running gradient.
         window: How many mean squares are averaged.
         grad_window: The same for the gradient; by default ``window``.
         warmup_steps: Forward passes on the batch's own statistics. By default 4,000, or a tenth
             of an attached run.
         outlier_filtration: Keep a batch that stands far out from the window out of the averages.
-        rescale_after: From then on, backward is scaled by the ratio of the deviation in use to
-            the running one. By default 1,000, or a tenth of an attached run.
+        rescale_after: From then on, backward is scaled by the ratio of the standard deviation in
+            use to the running one. By default 1,000, or a tenth of an attached run.
         synchronize: Take statistics over all processes of ``torch.distributed``.
 
     Example:

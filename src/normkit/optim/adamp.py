@@ -29,8 +29,8 @@ def _projected_step_(
 ) -> None:
     """Decay, and subtract ``rate * update``, less its radial part if the weight's scale is free.
 
-    The radial part is a multiple of the weight, so it joins the decay in one factor a row. Both
-    tests need only three numbers a row, and their outcome stays on the device.
+    The radial part is a multiple of the weight, so it joins the decay in one factor per row. Both
+    tests need only three numbers per row, and their outcome stays on the device.
     """
     if weight.dim() < 2:
         decay_(weight, decay).sub_(update, alpha=rate)
@@ -104,7 +104,7 @@ class AdamP(RuleOptimizer):
         mean = average(state, "exp_avg", gradient, beta1)
         if group["nesterov"]:
             mean = mean.lerp(gradient, 1 - beta1)
-        correction = math.sqrt(1 - beta2**step)  # on eps and the rate, it spares a pass
+        correction = math.sqrt(1 - beta2**step)  # on eps and the learning rate, it spares a pass
         root = root_average_square(state, "exp_avg_sq", gradient, beta2)
         update = torch.div(mean, root.add_(group["eps"] * correction), out=root)
         rate = lr * correction / (1 - beta1**step)

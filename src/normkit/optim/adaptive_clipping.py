@@ -1,4 +1,4 @@
-"""Clipping each unit's gradient to a share of its weight."""
+"""Adaptive gradient clipping (AGC), from the normalizer-free networks."""
 
 from collections.abc import Iterable
 

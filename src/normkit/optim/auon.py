@@ -30,7 +30,7 @@ _QUINTIC = (3.4445, -4.775, 2.0315)  # Muon's
     learning_rates=(0.03, 0.1, 0.3),
     recipe=lambda width: Recipe(
         {"optimizer": {"adamw_scale": 0.03}},
-        note="Embeddings, head and vectors take AdamW at 0.03 of the rate.",
+        note="Embeddings, head and vectors take AdamW at 0.03 of the learning rate.",
     ),
 )
 class AuON(RuleOptimizer):
@@ -46,8 +46,8 @@ class AuON(RuleOptimizer):
         ns_steps: Newton-Schulz steps on a matrix's momentum first. Hybrid-AuON is ``ns_steps=1``.
         normalize: Whether to step along ``X`` and not ``D``. By default, unless Newton-Schulz ran.
         adjust_lr: Multiply a tall matrix's step by ``sqrt(rows / columns)``.
-        adamw_scale: If given, vectors and groups with ``matrix=False`` take AdamW at this share of
-            ``lr``, as in the authors' runs. By default every tensor takes AuON.
+        adamw_scale: If given, vectors and groups with ``matrix=False`` take AdamW at this fraction
+            of ``lr``, as in the authors' runs. By default every tensor takes AuON.
         adamw_betas: That AdamW's.
 
     Example:

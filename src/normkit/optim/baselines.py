@@ -44,7 +44,7 @@ register(
 class MuonWithAdamW(RuleOptimizer):
     """torch's Muon for hidden matrices, and AdamW for the rest.
 
-    Muon's steps are scaled to the size of AdamW's, so that one rate serves both.
+    Muon's steps are scaled to the size of AdamW's, so that one learning rate serves both.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ class SubspaceOptimizer(RuleOptimizer):
     learning_rates=(0.01, 0.03, 0.1),
     recipe=lambda width: Recipe(
         {"optimizer": {"scale": 0.25}},
-        note="Matrices step at 0.25 of the rate, and the rest by AdamW.",
+        note="Matrices step at 0.25 of the learning rate, and the rest by AdamW.",
     ),
 )
 class Conda(SubspaceOptimizer):

@@ -11,7 +11,7 @@ from normkit.functional.ranks import gathered
 from normkit.functional.statistics import upcast
 from normkit.optim.adamp import SGDP
 from normkit.optim.auon import AuON
-from normkit.optim.core.base import RuleOptimizer, innermost, refuse_flattened
+from normkit.optim.core.base import RuleOptimizer, check_not_flattened, innermost
 from normkit.optim.core.steps import Group, as_matrix, lengths
 
 # Their steps do not grow with the gradient.
@@ -26,15 +26,15 @@ def effective_lr(
 
     If a norm follows a weight, only its direction matters, and the direction learns at
     ``lr / ‖W‖²`` under SGD and ``lr / ‖W‖`` under Adam and its kin. For a weight that no norm
-    follows, the figure is merely the rate against the weight's size. A method's ``scale`` counts as
-    part of ``lr``. Compare figures across layers and steps, not across optimizers.
+    follows, the figure is merely the learning rate against the weight's size. A method's ``scale``
+    counts as part of ``lr``. Compare figures across layers and steps, not across optimizers.
 
     From "L2 Regularization versus Batch and Weight Normalization" (2017), by its abstract. Checked
     against the angle by which rescaled weights turn.
 
     Args:
         model: It gives the names.
-        optimizer: Its current rates count.
+        optimizer: Its current learning rates count.
         per_row: Give a list, with a figure for each output channel, as suits a weight before a
             BatchNorm. Otherwise one figure for the matrix, as suits one before a LayerNorm.
         power: That of ``‖W‖``, for an optimizer that is not known.
@@ -51,7 +51,7 @@ def effective_lr(
     groups = {p: group for group in optimizer.param_groups for p in group["params"]}
     rates = {}
     for name, weight in model.named_parameters():
-        refuse_flattened("effective_lr", weight)
+        check_not_flattened("effective_lr", weight)
         if weight.dim() > 1 and (group := groups.get(weight)) is not None:
             exponent = (
                 _power(optimizer, weight, group) if power is None else check_int("power", power)

@@ -1,4 +1,4 @@
-"""Weighing the losses of several tasks by their gradients."""
+"""GradNorm, which weighs the losses of several tasks by their gradients."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,9 +22,9 @@ class GradNorm(Buffered):
     """Learn the weights of several losses, so that their tasks train at like speeds.
 
     A call returns ``Σ w L``, and then moves ``w`` by one Adam step. With ``n`` the length of a
-    task's gradient on the shared parameters, and ``r`` its loss as a share of its first, each
+    task's gradient on the shared parameters, and ``r`` its loss as a fraction of its first, each
     ``w n`` is drawn to ``mean(w n) (r / mean(r))^alpha``. The weights keep their sum, and stay
-    above about 1e-4. It costs a backward pass a task, down to the shared parameters.
+    above about 1e-4. It costs a backward pass per task, down to the shared parameters.
 
     Losses must be positive. Only the first call checks, as that waits for the device; later, a
     call with a negative loss, inf or NaN leaves the weights as they are. So does eval mode, and a
@@ -74,7 +74,7 @@ class GradNorm(Buffered):
     def forward(
         self, losses: Tensor | Sequence[Tensor], shared_params: Tensor | Iterable[Tensor]
     ) -> Tensor:
-        """Weigh ``losses``, one a task. ``shared_params`` are those of the last shared layer."""
+        """Weigh ``losses``, one per task. ``shared_params`` are those of the last shared layer."""
         each = list(losses) if not isinstance(losses, Tensor) or losses.dim() else [losses]
         if [getattr(loss, "shape", None) for loss in each] != [()] * self.num_tasks:
             raise InputError(

@@ -81,7 +81,7 @@ class GradNormLoRP(SubspaceOptimizer):
         if is_first and not _rows(gathered(parameter), group["layout"]).any(1).all():
             raise InputError(
                 f"GradNormLoRP splits each row into a length and a direction, but a weight of "
-                f"shape {tuple(parameter.shape)} has a row of zeros, as LoRA's B has at the start. "
+                f"shape {tuple(parameter.shape)} has a row of zeros, as LoRA's B has initially. "
                 "Put it in a group with matrix=False. No parameter was changed."
             )
 

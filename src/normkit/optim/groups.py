@@ -131,7 +131,7 @@ def is_table(module: nn.Module) -> bool:
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Whether its parameters are gains and biases, even of several axes, as with a gain a head."""
+    """Whether its parameters are gains and biases, even of several axes, as with one per head."""
     is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_table(module)
     is_named_so = type(module).__name__.endswith("Norm") and not [*module.children()]
     return isinstance(module, Norm | nn.LayerNorm | nn.RMSNorm) or (is_named_so and not is_layer)

@@ -10,7 +10,7 @@ from normkit._options import check_int
 from normkit.errors import OptionError
 from normkit.functional.ranks import gathered, own_part
 from normkit.functional.statistics import upcast
-from normkit.optim.core.base import distinct_tensors, innermost, refuse_flattened
+from normkit.optim.core.base import check_not_flattened, distinct_tensors, innermost
 from normkit.optim.core.steps import lengths, ratio
 
 _KEY = "normalize_and_project"
@@ -21,7 +21,7 @@ class NormalizeAndProject:
 
     After every ``every``-th step of the optimizer, ``W ← W radius / ‖W‖``. List only weights whose
     scale a following norm removes, and never the output layer, or the model's function changes.
-    The rate then no longer decays by itself, so a schedule is usually needed.
+    The learning rate then no longer decays by itself, so a schedule is usually needed.
 
     The radii and the count of steps are saved and loaded with the optimizer's state dict, and also
     by this object's own. ``torch.distributed.checkpoint`` drops them from the optimizer's, and the
@@ -129,7 +129,7 @@ class NormalizeAndProject:
 
 def _joint_length(tensors: Sequence[Tensor]) -> Tensor:
     for x in tensors:
-        refuse_flattened("NormalizeAndProject", x)
+        check_not_flattened("NormalizeAndProject", x)
     return lengths(
         torch.stack([gathered(lengths(upcast(x.detach()), None)) for x in tensors]), None
     )

@@ -15,7 +15,7 @@ from normkit.optim.core.steps import Group, State, as_matrix, decay_, svd, unit_
 
 Norms = Sequence[str | Callable[[Tensor], Tensor]]
 
-RECIPE_NOTE = "Matrices step at 0.05 of the rate, and the rest by AdamW."
+RECIPE_NOTE = "Matrices step at 0.05 of the learning rate, and the rest by AdamW."
 
 
 def _polar(x: Tensor, eps: float) -> Tensor:

@@ -84,7 +84,7 @@ def bhyt(
     _plan_bhyt(x, weight, lam, kappa, eps)  # for its checks
     if mean_square.shape != (*x.shape[:-1], 1):
         raise InputError(
-            f"bhyt needs one mean_square a token, of shape {(*x.shape[:-1], 1)}, but got "
+            f"bhyt needs one mean_square per token, of shape {(*x.shape[:-1], 1)}, but got "
             f"{tuple(mean_square.shape)}."
         )
     return dyt(x * torch.rsqrt(mean_square + eps), lam / kappa, weight).to(x.dtype)

@@ -121,12 +121,12 @@ _LARGEST, _SMALLEST = torch.finfo(torch.float16).max, torch.finfo(torch.float16)
 def fp16_layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
-    """Return LayerNorm, computed in ``x``'s own type with no value beyond float16's range.
+    """Return LayerNorm, computed in ``x``'s own dtype with no value beyond float16's range.
 
     LayerNorm is unchanged if the centred token ``c`` is divided by any ``D`` and eps by ``D²``.
     A zero-sum vector has ``sum(c²) <= sum(|c|)² / 2``, so ``D = sum(|c|) / sqrt(65504)`` holds
     the sum of squares to half of float16's range. The bound is for the forward pass: train in a
-    wider type.
+    wider dtype.
     """
     check_arguments("fp16_layer_norm", x, weight=weight, bias=bias)
     fall_back("this method has no kernel", current_backend())

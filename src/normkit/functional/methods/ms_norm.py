@@ -14,19 +14,19 @@ from normkit.kernels import Kernel
 
 
 def ms_layer_norm(x: Tensor, *, eps: float = 1e-5) -> Tensor:
-    """Return weightless LayerNorm, in the autocast type if autocast is on."""
+    """Return weightless LayerNorm, in the autocast dtype if autocast is on."""
     check_input("ms_layer_norm", x)
     return keep_output(x, eps, _consumer_dtype(x), centred=True)
 
 
 def ms_rms_norm(x: Tensor, *, eps: float = 1e-6) -> Tensor:
-    """Return weightless RMSNorm, in the autocast type if autocast is on."""
+    """Return weightless RMSNorm, in the autocast dtype if autocast is on."""
     check_input("ms_rms_norm", x)
     return keep_output(x, eps, _consumer_dtype(x), centred=False)
 
 
 def _consumer_dtype(x: Tensor) -> torch.dtype:
-    # Given any other type, the next linear would keep a converted copy and share nothing.
+    # Given any other dtype, the next linear would keep a converted copy and share nothing.
     device = x.device.type
     autocast = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else x.dtype

@@ -29,5 +29,5 @@ def seed_norm_formula(
 def seed_norm(
     x: Tensor, weight: Tensor, alpha: Tensor, beta: Tensor, *, num_heads: int = 1, eps: float = 1e-6
 ) -> Tensor:
-    """Return ``(weight + alpha * tanh(x · beta)) * x / rms(x)``, with one dot product a head."""
+    """Return ``(weight + alpha * tanh(x · beta)) * x / rms(x)``, with one dot product per head."""
     return evaluate(seed_norm_formula, x, weight, alpha, beta, options=(num_heads, eps))

@@ -77,7 +77,7 @@ def inverse_rms(x: Pointer, width: int, eps: float) -> Float:
 
 @inline
 def rounded(value: Float, type_code: float) -> Float:
-    """Return ``value`` as it would be after a round trip through the given type."""
+    """Return ``value`` as it would be after a round trip through the given dtype."""
     if type_code == BFLOAT16:
         return machine.from_bfloat16(machine.to_bfloat16(value))
     if type_code == FLOAT16:

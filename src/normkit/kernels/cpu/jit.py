@@ -33,7 +33,7 @@ _compiled: list[Any] = []
 @functools.cache
 def _source_digest() -> str:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
-    sources.append(Path(kernels.__file__))  # the types' codes
+    sources.append(Path(kernels.__file__))  # the dtypes' codes
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

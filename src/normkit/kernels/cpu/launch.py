@@ -1,6 +1,6 @@
 """From tensors to a job and back.
 
-The loops trust their addresses. Callers vouch that all tensors are dense, on the CPU and of a type
+The loops trust their addresses. Callers vouch that all tensors are dense, on the CPU and of a dtype
 in ``TYPES``, that activations agree in shape, and that a parameter has one value or a row of them.
 """
 
@@ -27,7 +27,7 @@ _END_TO_END: tuple[int, ...] = (0,) * 14  # in place of a `_grid`
 _NO_ADDRESSES = (0,) * PARAMETER_SLOTS
 
 Type: TypeAlias = torch.dtype | None
-Slots: TypeAlias = tuple[tuple[torch.dtype, int] | None, ...]  # each parameter's type and length
+Slots: TypeAlias = tuple[tuple[torch.dtype, int] | None, ...]  # each parameter's dtype and length
 
 
 def forward(
@@ -200,7 +200,7 @@ class Prepared:
     def forward_saving(
         self, x: Tensor, addresses: Sequence[int], residual: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Return what ``launch.forward`` does. A residual has the type and shape of ``x``."""
+        """Return what ``launch.forward`` does. A residual has the dtype and shape of ``x``."""
         rows = x.numel() // self._width
         saved = x.new_empty((rows, self._saved), dtype=torch.float32)
         return *self._forward(x, addresses, rows, saved.data_ptr(), residual), saved

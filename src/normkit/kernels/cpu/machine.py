@@ -62,7 +62,7 @@ def anything_at(builder: Any, address: Any) -> Any:
 
 
 def _shaped(element: Any, like: Any) -> Any:
-    """Return the type ``element``, or a vector of it if the value ``like`` is a vector."""
+    """Return the dtype ``element``, or a vector of it if the value ``like`` is a vector."""
     is_vector = isinstance(like.type, ir.VectorType)
     return ir.VectorType(element, like.type.count) if is_vector else element
 

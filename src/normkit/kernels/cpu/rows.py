@@ -168,7 +168,7 @@ _RUN = types.NamedTuple((_INT, types.UniTuple(_INT, 3), _INT, types.UniTuple(_IN
 
 
 def signature(*type_codes: int) -> Any:
-    """Return the signature ``(x, y, row, run)`` or ``(x, dy, dx, row, run)`` for these types."""
+    """Return the signature ``(x, y, row, run)`` or ``(x, dy, dx, row, run)`` for these dtypes."""
     return over_pointers(type_codes, _ROW, _RUN)
 
 

@@ -45,7 +45,7 @@ def _fallback_pool() -> ThreadPoolExecutor:
 
 
 def count_parts(rows: int, width: int) -> int:
-    """Return into how many ranges to cut the rows: one a thread, if there is enough work."""
+    """Return into how many ranges to cut the rows: one per thread, if there is enough work."""
     return max(1, min(torch.get_num_threads(), rows, rows * width // _GRAIN))
 
 

@@ -39,8 +39,8 @@ class Tile(NamedTuple):
     rows: tuple[Any, Any]  # start and stop
     channels: tuple[Any, Any]
     width: int
-    mask: int  # the address of a byte a row; 0 if all rows are real
-    vectors: int  # the address of the float32 vectors, which have a value a channel
+    mask: int  # the address of a byte per row; 0 if all rows are real
+    vectors: int  # the address of the float32 vectors, which have a value per channel
     sums: int  # the address of this part's float64 vectors, which start at zero
     constants: tuple[float, float, float, float]
     inputs: tuple[tuple[int, int], tuple[int, int]]  # to prefetch: the address, and bytes a value
@@ -155,7 +155,7 @@ def run(
 ) -> Outcome:
     """Call ``function(x, dy, result, tile)`` on all tiles. The result is like ``x``.
 
-    Callers vouch for what the row kernels ask, and that a mask is boolean with a value a row.
+    Callers vouch for what the row kernels ask, and that a mask is boolean with a value per row.
     """
     x, dy = x.contiguous(), dy.contiguous()
     mask = None if mask is None else mask.contiguous()

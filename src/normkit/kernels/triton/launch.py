@@ -1,7 +1,7 @@
 """From tensors to a grid and back.
 
 The loops trust their addresses. Callers vouch that all tensors are dense, on one device and of a
-dtype in ``TYPE_CODES``, that activations agree in shape, and that a parameter has one value or a row.
+dtype in ``TYPE_CODES``, that activations agree in shape, and that a parameter is a scalar or a row.
 """
 
 import functools
@@ -116,7 +116,7 @@ def backward_loop(
     dx_type: torch.dtype | None = None,
     learn: Sequence[bool] = (),
 ) -> tuple[Any, list[Any]]:
-    """Return ``dx`` if it has a type, and the float32 sums down the rows that ``learn`` marks."""
+    """Return ``dx`` if it has a dtype, and the float32 sums down the rows that ``learn`` marks."""
     method = method_of(kernel)
     job = _Job(kernel, method, x, parameters)
     x, dy = _dense(x), _dense(dy)

@@ -74,7 +74,7 @@ def inverse_rms(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tens
 
 @triton.jit
 def rounded(value: tl.tensor, type_code: tl.tensor) -> tl.tensor:
-    """Return ``value`` as it would be after a round trip through the given type."""
+    """Return ``value`` as it would be after a round trip through the given dtype."""
     if type_code == BFLOAT16:
         value = value.to(tl.bfloat16).to(tl.float32)
     elif type_code == FLOAT16:

@@ -1,1 +1,1 @@
-"""Layers that take a condition beside their input, and the norms of a model's head."""
+"""Layers that take a condition beside their input."""

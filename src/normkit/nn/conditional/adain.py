@@ -13,7 +13,7 @@ from normkit.functional.autograd import bind
 from normkit.functional.checks import check_axis, check_input
 from normkit.functional.map_dispatch import evaluate
 from normkit.kernels import MapKernel
-from normkit.nn.conditional.base import check_condition, check_shape, refuse_where
+from normkit.nn.conditional.base import check_condition, check_shape, raise_where
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.vision.base import ChannelsFirst, like
@@ -27,7 +27,7 @@ from normkit.nn.vision.base import ChannelsFirst, like
     traits={"per_sample", "parameter_free", "fused"},
 )
 class AdaIN(ChannelsFirst):
-    """Give each channel the mean and deviation that it has in a style.
+    """Give each channel the mean and standard deviation that it has in a style.
 
     ``y = alpha * a + (1 - alpha) * x``, with ``a = (x - mean(x)) / std(x) * std(style) +
     mean(style)`` over the positions, and ``std = sqrt(unbiased variance + eps)``. Three later
@@ -75,7 +75,7 @@ class AdaIN(ChannelsFirst):
 
         A mask is true or 1 where its side's statistics are taken, and ``x`` is unchanged outside
         its own. It is ``(batch, 1, ...)`` and is resized by nearest neighbour, or with ``axis=-1``
-        it has exactly one value a token.
+        it has exactly one value per token.
         """
         self._check_pair(x, style)
         inside = self._region("mask", mask, x)
@@ -105,7 +105,7 @@ class AdaIN(ChannelsFirst):
         return y if inside is None else y.where(inside, x)
 
     def _moments(self, x: Tensor, inside: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return ``x - mean``, the mean and the deviation."""
+        """Return ``x - mean``, the mean and the standard deviation."""
         if inside is None:
             centred, mean = feature_maps.centre(x, "hw")
             variance = feature_maps.mean_square(centred, "hw", unbiased=True)
@@ -130,7 +130,7 @@ class AdaIN(ChannelsFirst):
         check_condition(self, "style", style, x, shape, fix)
         if 1 in (feature_maps.count(side.movedim(self.axis, 1), "hw") for side in (x, style)):
             raise InputError(
-                "AdaIN needs two positions or more on each side for a deviation, but got shapes "
+                "AdaIN needs two positions or more on each side for a variance, but got shapes "
                 f"{tuple(x.shape)} and {tuple(style.shape)}. For a style vector, use AdaLIN."
             )
 
@@ -146,7 +146,7 @@ class AdaIN(ChannelsFirst):
         else:
             check_shape(self, name, mask, x, x.shape[:-1], "Give each token one value")
             mask = mask[:, None]
-        refuse_where(
+        raise_where(
             (mask != 0) & (mask != 1), f"AdaIN's {name} must hold only 0 and 1. Pass {name} > 0.5."
         )
         positions = x.movedim(self.axis, 1).shape[2:]
@@ -154,9 +154,9 @@ class AdaIN(ChannelsFirst):
             mask = torch.nn.functional.interpolate(mask.float(), positions, mode="nearest")
         inside = (mask != 0).to(x.device)
         shapes = "" if torch.compiler.is_compiling() else f" of shape {tuple(x.shape)}"
-        refuse_where(
+        raise_where(
             feature_maps.total(inside, "hw") < 2,
             f"AdaIN's {name} keeps fewer than two positions of a sample, at the size of its "
-            f"input{shapes}. A deviation needs two: widen the mask, or leave that sample out.",
+            f"input{shapes}. A variance needs two: widen the mask, or leave that sample out.",
         )
         return inside

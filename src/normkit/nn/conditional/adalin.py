@@ -29,7 +29,7 @@ class AdaLIN(ChannelsFirst):
     """Mix instance norm and layer norm, then scale and shift by a style.
 
     ``y = (rho * IN(x) + (1 - rho) * LN(x)) * scale + shift``, with unbiased variances and one
-    ``rho`` a channel. The caller's network makes ``scale`` and ``shift``, each ``(batch, dim)``.
+    ``rho`` per channel. The caller's network makes ``scale`` and ``shift``, each ``(batch, dim)``.
     :func:`normkit.attach` clips ``rho`` to [0, 1] after each step; a clamp in the forward pass
     would stop its gradient for good. From "U-GAT-IT".
 
@@ -59,7 +59,7 @@ class AdaLIN(ChannelsFirst):
         self.check(x, "hw")
         for name, values in (("scale", scale), ("shift", shift)):
             check_condition(
-                self, name, values, x, x.shape[:2], "Give one value a sample and channel"
+                self, name, values, x, x.shape[:2], "Give one value per sample and channel"
             )
         z = instance_layer_mix(upcast(x), self.rho, self.eps)
         return like(affine(z, scale, shift), x)

@@ -12,7 +12,7 @@ from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.statistics import upcast
 from normkit.nn.batch_norm import MaskedBatchNorm, masked_batch_norm
-from normkit.nn.conditional.base import refuse_where
+from normkit.nn.conditional.base import raise_where
 from normkit.nn.core.base import Device, DType, keep_channels_last
 from normkit.nn.core.passes import Pass
 from normkit.nn.core.sharding import accepts_shards
@@ -42,9 +42,9 @@ class AttentiveBatchNorm(MaskedBatchNorm):
     normalization for LSTM-based acoustic modeling of speech recognition"; no code was found.
 
     Args:
-        scheme: ``"pooled"`` makes one ``c`` an utterance: the frames' ``e = tanh(project(h))``,
-            averaged with the weights ``softmax(mean(e))``. ``"self_attention"`` makes one a frame,
-            in time and memory that grow with the square of the length.
+        scheme: ``"pooled"`` makes one ``c`` per utterance: the frames' ``e = tanh(project(h))``,
+            averaged with the weights ``softmax(mean(e))``. ``"self_attention"`` makes one per
+            frame, in time and memory that grow with the square of the length.
         hidden_dim: The width of ``c``.
 
     Example:
@@ -107,7 +107,7 @@ class AttentiveBatchNorm(MaskedBatchNorm):
             rows, ones, 0 * ones, None, this.tokens, self.eps
         )
         seen = "" if torch.compiler.is_compiling() else f" of shape {tuple(shape)}"
-        refuse_where(
+        raise_where(
             count == 1,
             "AttentiveBatchNorm would take its statistics from the one real frame of an "
             f"input{seen}, and needs two or more. Train on more frames at once, or call eval().",

@@ -14,7 +14,7 @@ from normkit.nn.core.base import Device, DType
 def check_condition(
     layer: nn.Module, name: str, condition: Tensor, x: Tensor, shape: Sequence[int | None], fix: str
 ) -> None:
-    """Refuse anything but a floating-point tensor of ``shape``, in which None is any size but 0."""
+    """Raise unless ``condition`` is a float tensor of ``shape``, where None is any size but 0."""
     owner = type(layer).__name__
     if not isinstance(condition, Tensor) or not condition.is_floating_point():
         found = condition.dtype if isinstance(condition, Tensor) else type(condition).__name__
@@ -39,7 +39,7 @@ def check_shape(
         )
 
 
-def refuse_where(faults: Tensor, message: str) -> None:
+def raise_where(faults: Tensor, message: str) -> None:
     """Raise if any of ``faults`` is true. Under ``torch.func`` they cannot be read, and pass."""
     if torch.compiler.is_compiling():
         torch._assert_async(~faults.any(), message)

@@ -1,4 +1,4 @@
-"""Transferring the covariance of channels, without an eigendecomposition."""
+"""GDWCT: transferring the covariance of channels, without an eigendecomposition."""
 
 from typing import Any
 
@@ -108,7 +108,7 @@ class GDWCT(ChannelsFirst):
 
 
 def _in_full(mlp: LeakyMLP, style: Tensor) -> Tensor:
-    """Run in the style's wide type, as a half type is too coarse for ``UᵀU - I``."""
+    """Run in the style's wide dtype, as a half dtype is too coarse for ``UᵀU - I``."""
     parameters = dict(mlp.named_parameters())
     if all(values.dtype == style.dtype for values in parameters.values()):
         return mlp(style)

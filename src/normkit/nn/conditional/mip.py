@@ -1,4 +1,4 @@
-"""A hypernetwork whose output does not grow with its input."""
+"""Magnitude Invariant Parametrization (MIP) of a hypernetwork."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.nn.conditional.base import LeakyMLP, refuse_where
+from normkit.nn.conditional.base import LeakyMLP, raise_where
 from normkit.nn.core.base import Device, DType, Norm
 from normkit.nn.core.sharding import accepts_shards
 
@@ -86,7 +86,7 @@ class MIP(Norm):
     def encode(z: Tensor) -> Tensor:
         """Return all the cosines and then all the sines, for a hypernetwork of your own."""
         check_input("MIP", z)
-        refuse_where(
+        raise_where(
             (z < 0) | (z > 1), "MIP takes settings from 0 to 1. Rescale each to that range."
         )
         angles = upcast(z) * (math.pi / 2)

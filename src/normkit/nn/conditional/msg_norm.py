@@ -1,4 +1,4 @@
-"""Normalizing what a graph network's node receives from its neighbours."""
+"""MsgNorm, for what a graph network's node receives from its neighbours."""
 
 from torch import Tensor, nn
 from torch.linalg import vector_norm

@@ -1,4 +1,4 @@
-"""Norms whose gain and bias are maps, which convolutions make from a condition."""
+"""SPADE and FADE, whose gain and bias are feature maps that convolutions make from a condition."""
 
 from typing import Any, Literal
 
@@ -63,7 +63,7 @@ class _Modulated(ChannelsFirst):
                 f"got shape {tuple(x.shape)}. Set spatial_dims to their number, from 1 to 3."
             )
         self._check_cond(x, cond)
-        if 0 in x.shape[2:]:  # which a convolution refuses
+        if 0 in x.shape[2:]:  # a convolution would raise
             return x.clone()
         h = self._features(x, cond.to(self.to_shift.bias.dtype))
         if self.norm == "batch":
@@ -118,9 +118,7 @@ class FADE(_Modulated):
         self.to_shift = self._convolution(self.cond_dim, dim, device, dtype)
 
     def _check_cond(self, x: Tensor, cond: Tensor) -> None:
-        fix = (
-            "Give each sample a map of cond_dim channels at the input's size. SPADE takes any size"
-        )
+        fix = "Give each sample cond_dim channels at the input's size. SPADE takes any size"
         check_condition(self, "cond", cond, x, (x.size(0), self.cond_dim, *x.shape[2:]), fix)
 
     def _features(self, x: Tensor, cond: Tensor) -> Tensor:
@@ -142,7 +140,7 @@ class SPADE(_Modulated):
     Normalization". The other options are :class:`FADE`'s.
 
     Args:
-        cond_dim: Required. The channels of ``cond``. Labels go in one-hot, a channel a class.
+        cond_dim: Required. The channels of ``cond``. Labels go in one-hot, one channel per class.
         hidden_dim: The channels of ``h``.
 
     Example:
@@ -175,7 +173,9 @@ class SPADE(_Modulated):
 
     def _check_cond(self, x: Tensor, cond: Tensor) -> None:
         shape = (x.size(0), self.cond_dim, *[None] * self.spatial_dims)
-        fix = "Give each sample a map of cond_dim channels, with labels one-hot and as floats"
+        fix = (
+            "Give each sample a feature map of cond_dim channels, with labels one-hot and as floats"
+        )
         check_condition(self, "cond", cond, x, shape, fix)
 
     def _features(self, x: Tensor, cond: Tensor) -> Tensor:

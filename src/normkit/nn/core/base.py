@@ -43,7 +43,7 @@ class Split(NamedTuple):
 
 
 class Norm(Shardable):
-    """A layer whose parameters start at constants."""
+    """A layer whose parameters are initialized to constants."""
 
     #: Vectors that take weight decay, against the usual rule. ``param_groups`` reads this.
     decayed: ClassVar[tuple[str, ...]] = ()
@@ -62,23 +62,24 @@ class Norm(Shardable):
 
     def __init__(self) -> None:
         super().__init__()
-        self._starts: dict[str, float] = {}
+        self._initial_values: dict[str, float] = {}
 
     def _learn(
         self, device: Device, dtype: DType, **parameters: tuple[int | tuple[int, ...], float] | None
     ) -> None:
-        """Add parameters, each given as ``(shape, start)``, or as None if it is left out."""
+        """Add parameters, each given as ``(shape, value)``, or as None if it is left out."""
         for name, description in parameters.items():
             if description is None:
                 self.register_parameter(name, None)
                 continue
-            shape, self._starts[name] = description
-            values = torch.empty(shape, device=device, dtype=dtype).fill_(self._starts[name])
+            shape, value = description
+            self._initial_values[name] = value
+            values = torch.empty(shape, device=device, dtype=dtype).fill_(value)
             self.register_parameter(name, nn.Parameter(values))
 
     def reset_parameters(self) -> None:
-        for name, start in self._starts.items():
-            nn.init.constant_(getattr(self, name), start)
+        for name, value in self._initial_values.items():
+            nn.init.constant_(getattr(self, name), value)
         for child in self.children():
             if callable(reset := getattr(child, "reset_parameters", None)):
                 reset()
@@ -150,7 +151,7 @@ class Buffered(nn.Module):
         return wanted
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keep the statistics out of half types, in which small updates would round away."""
+        """Keep the statistics out of half dtypes, in which small updates would round away."""
         before = dict(self._buffers)
         super()._apply(fn, recurse)
         for name, buffer in self._buffers.items():
@@ -166,11 +167,11 @@ class Stateful(Norm, Buffered):
     def _track(
         self, device: Device, dtype: DType, **buffers: tuple[int | tuple[int, ...], float]
     ) -> None:
-        """Add buffers, each given as ``(shape, start)``, in float32 or wider."""
+        """Add buffers, each given as ``(shape, value)``, in float32 or wider."""
         dtype = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
-        for name, (shape, start) in buffers.items():
-            self._starts[name] = start
-            self.register_buffer(name, torch.empty(shape, device=device, dtype=dtype).fill_(start))
+        for name, (shape, value) in buffers.items():
+            self._initial_values[name] = value
+            self.register_buffer(name, torch.empty(shape, device=device, dtype=dtype).fill_(value))
 
 
 class StatefulNorm(TokenNorm, Stateful):

@@ -14,7 +14,7 @@ from normkit.nn.core.running import RunningNorm
 from normkit.nn.core.sharding import accepts_shards
 from normkit.nn.frozen_norm import FrozenNorm, deviations
 
-_MOMENTUM = 0.1  # of the tracked deviation, as in the paper on LayerNorm removal
+_MOMENTUM = 0.1  # of the tracked standard deviation, as in the paper on LayerNorm removal
 
 
 class Blend(RunningNorm):
@@ -27,7 +27,7 @@ class Blend(RunningNorm):
         window: The optimizer steps between which ``share`` rises from 0 to 1.
         follows: For a ``FrozenNorm``: each of its parameters, with the old norm's that it copies
             until its turn, and what to add to that.
-        auxiliary_weight: Of a loss that pulls the tokens' deviations together.
+        auxiliary_weight: Of a loss that pulls the tokens' standard deviations together.
     """
 
     is_blend = True  # tells find() not to look inside
@@ -53,7 +53,7 @@ class Blend(RunningNorm):
 
     @property
     def weight(self) -> Tensor:
-        """Parents read a norm's weight to learn its type."""
+        """Parents read a norm's weight to learn its dtype."""
         return self.old.weight  # type: ignore[return-value]
 
     def share(self) -> Tensor:
@@ -132,7 +132,8 @@ class Blend(RunningNorm):
 def _unevenness(sizes: Tensor, mask: Tensor | None, shape: torch.Size) -> Tensor:
     """Return ``mean((deviation - target)²)`` over real tokens.
 
-    The target is the mean without each sequence's first token, whose deviation is far larger.
+    The target is the mean without each sequence's first token, whose standard deviation is far
+    larger.
     """
     real = (torch.ones_like(sizes, dtype=torch.bool) if mask is None else mask).view(shape or -1)
     later = real & ((real.cumsum(-1) > 1) | (real.sum(-1, keepdim=True) == 1))

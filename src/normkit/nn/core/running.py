@@ -1,4 +1,4 @@
-"""What layers with running statistics over tokens share: masks, state, and one update a pass."""
+"""What layers with running statistics over tokens share: masks, state, and one update per pass."""
 
 import contextlib
 from collections.abc import Container, Iterator
@@ -44,7 +44,7 @@ class RunningNorm(StatefulNorm):
         super().__init__(dim)
         self.synchronize = check_bool("synchronize", synchronize)
         self._surroundings = _Surroundings()
-        self._shares: dict[str, float] = {}
+        self._fractions: dict[str, float] = {}
 
     @property
     def token_mask(self) -> Tensor | None:
@@ -69,7 +69,7 @@ class RunningNorm(StatefulNorm):
         return range(rank - 1)  # in training, :meth:`_open` joins the shards' statistics
 
     def before_sharding(self, argument: Any) -> Any:
-        """A shard of a float mask may be all zeros, for which a whole one would be refused."""
+        """A shard of a float mask may be all zeros, for which a whole one would raise."""
         if argument is None or (is_sharded(argument) and argument.dtype == torch.bool):
             return argument
         return masks.as_mask(gathered(argument))
@@ -97,22 +97,24 @@ class RunningNorm(StatefulNorm):
         return this
 
     def _count(self, device: Device, name: str = "num_batches_tracked") -> None:
-        self._starts[name] = 0
+        self._initial_values[name] = 0
         self.register_buffer(name, torch.zeros((), dtype=torch.int64, device=device))
 
     def _schedule(
-        self, name: str, steps: int | None, default: int, share: float, *, at_least: int = 0
+        self, name: str, steps: int | None, default: int, fraction: float, *, at_least: int = 0
     ) -> int:
-        """Return a length in steps. One that the user left out becomes a share of a known run."""
+        """Return a length in steps. One that was left out becomes a fraction of a known run."""
         if steps is None:
-            self._shares[name] = share
+            self._fractions[name] = fraction
         return default if steps is None else check_int(name, steps, at_least=at_least)
 
     def on_attach(self, training: Training) -> None:
         self._surroundings.training = training
         if training.steps is not None:
-            for name, share in self._shares.items():
-                setattr(self, name, max(1, round(share * training.steps * training.accumulation)))
+            for name, fraction in self._fractions.items():
+                setattr(
+                    self, name, max(1, round(fraction * training.steps * training.accumulation))
+                )
 
 
 @contextlib.contextmanager
@@ -139,7 +141,7 @@ def token_mask(model: nn.Module, mask: Any) -> Iterator[None]:
     real = None if mask is None else masks.as_mask(gathered(mask))
     if real is not None and real.dim() > 3:
         raise InputError(
-            f"token_mask needs one value a token, as in (batch, length), but got shape "
+            f"token_mask needs one value per token, as in (batch, length), but got shape "
             f"{tuple(real.shape)}. Pass the padding mask, not an additive or attention-shaped one."
         )
     layers = [layer._surroundings for layer in model.modules() if isinstance(layer, RunningNorm)]

@@ -1,4 +1,4 @@
-"""BHyT with one statistic a block."""
+"""BHyT with one statistic per block."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ def _bhyt_of(residual: Residual) -> BHyT:
     return residual.norm
 
 
-class OneStatisticBlock(Block):
+class BHyTBlock(Block):
     """A Pre-LN block of BHyT layers, whose second reuses the first's mean square ``m``.
 
     The MLP's norm takes ``m + c (lam / kappa)²`` for the mean square of its input. That adds what
@@ -105,14 +105,14 @@ class OneStatisticBlock(Block):
     checked_against="its formula, in float64",
 )
 @dataclass(kw_only=True)
-class OneStatistic(Placement):
+class BHyTPlacement(Placement):
     """Pre-LN with BHyT, measuring once a block and estimating the MLP's statistic.
 
-    It follows the authors' code. See :class:`OneStatisticBlock`.
+    It follows the authors' code. See :class:`BHyTBlock`.
 
     Args:
         length: The tokens in a training sequence.
-        attention_lam: The start of ``lam`` before attention.
+        attention_lam: The initial ``lam`` before attention.
         mlp_lam: The same before the MLP.
         with_gain: Multiply ``c`` by the mean square of the first norm's gain.
     """
@@ -139,7 +139,7 @@ class OneStatistic(Placement):
         first, second = super().wrap(attention, block, "attention"), super().wrap(mlp, block, "mlp")
         length = check_int("length", self.length)
         with_gain = check_bool("with_gain", self.with_gain)
-        return OneStatisticBlock(first, second, length, with_gain)
+        return BHyTBlock(first, second, length, with_gain)
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
         lam = self.mlp_lam if position.kind == "mlp" else self.attention_lam

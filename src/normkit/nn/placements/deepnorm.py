@@ -74,7 +74,7 @@ class DeepNorm(Placement):
     @property
     def setup(self) -> Setup:
         alpha, beta = self.constants()
-        start = f", and Xavier's start with beta {beta:.3g}" if self.initialize else ""
+        start = f", and Xavier initialization with beta {beta:.3g}" if self.initialize else ""
         return Setup(note=f"alpha {alpha:.3g}{start}")
 
     def residual(self, branch: nn.Module, position: Position) -> Residual:
@@ -95,7 +95,7 @@ class DeepNorm(Placement):
 
 def _start(residual: Residual, beta: float, is_mlp: bool) -> None:
     branch = residual.branch
-    # Looked up first, so that a refused attention keeps its weights.
+    # Looked up first, so that an unsuitable attention keeps its weights.
     shrunk = [weight for weight, _ in projections(branch)] if is_mlp else value_and_output(branch)
     redraw(branch, nn.init.xavier_normal_, all_weights=is_mlp)
     for weight in shrunk:

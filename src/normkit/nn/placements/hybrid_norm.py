@@ -34,7 +34,7 @@ class Hybrid(Placement):
 
 
 def _require_qkv_norm(attention: nn.Module) -> None:
-    """Refuse an attention that is known to lack the norms. A user's own is taken on trust."""
+    """Raise for an attention that is known to lack the norms. A user's own is taken on trust."""
     module: Any
     for module in attention.modules():
         is_ours = hasattr(module, "value_and_output") and hasattr(module, "qk_norm")

@@ -1,4 +1,4 @@
-"""nGPT: the stream and every weight vector lie on the unit sphere."""
+"""nGPT: the residual stream and every weight vector lie on the unit sphere."""
 
 import warnings
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class SphericalMLP(nn.Module):
 
 
 class SphericalHead(nn.Module):
-    """nGPT's logits: cosines with unit rows, times a learned scale a class."""
+    """nGPT's logits: cosines with unit rows, times a learned scale per class."""
 
     def __init__(
         self, dim: int, num_classes: int, *, device: Device = None, dtype: DType = None
@@ -119,7 +119,7 @@ class SphericalHead(nn.Module):
 )
 @dataclass(kw_only=True)
 class Spherical(Placement):
-    """nGPT: each sublayer moves the stream a learned step along the unit sphere.
+    """nGPT: each sublayer moves the residual stream a learned step along the unit sphere.
 
     The whole model takes :class:`SphericalMLP`, :class:`SphericalHead`,
     ``attention.SphericalAttention`` and ``weights.UnitEmbedding``, and :func:`normkit.attach`

@@ -55,8 +55,8 @@ class Sandwich(Peri):
     Args:
         attention_gain: ``c`` for attention. The paper measured both on its own model.
         mlp_gain: ``c`` for the MLP.
-        tiny_init: Redraw the sublayers' matrices with a deviation of ``1 / sqrt(2 dim blocks)``.
-            The embeddings should then start with 0.5.
+        tiny_init: Redraw the sublayers' matrices with a standard deviation of
+            ``1 / sqrt(2 dim blocks)``. The embeddings should then start with 0.5.
     """
 
     attention_gain: float = 0.283

@@ -60,7 +60,7 @@ class Mix(Placement):
     """Mix-LN: Post-LN in the first blocks, Pre-LN in the rest.
 
     Args:
-        ratio: The share of Post-LN blocks, rounded down.
+        ratio: The fraction of Post-LN blocks, rounded down.
     """
 
     ratio: float = 0.25

@@ -20,7 +20,7 @@ class Residual(nn.Module):
 
     Args:
         branch_scale: A number, or a parameter to learn.
-        start: Sets the starting values that the placement prescribes. It is called now, and by
+        start: Sets the initial values that the placement prescribes. It is called now, and by
             ``reset_parameters``.
 
     Example:
@@ -60,7 +60,7 @@ class Residual(nn.Module):
         return self.join(x, self.branch(seen, *args, **kwargs))
 
     def join(self, x: Tensor, update: Tensor) -> Tensor:
-        """Return the new stream, given the branch's output."""
+        """Return the new residual stream, given the branch's output."""
         self._check(x, update)
         update = self._dropped(_times(self.branch_scale, _through(self.branch_norm, update)))
         return _through(self.sum_norm, _times(self.skip_scale, x) + update)

@@ -1,4 +1,4 @@
-"""Placements that scale each branch, and have no norm."""
+"""SkipInit and constant residual scaling, which scale each branch and have no norm."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ from normkit.nn.placements.residual import Residual
     checked_against="its formula, in float64",
 )
 class SkipInit(Placement):
-    """SkipInit: ``x + s F(x)``, with one learned ``s`` a branch that starts at zero.
+    """SkipInit: ``x + s F(x)``, with one learned ``s`` per branch that starts at zero.
 
     At first only ``s`` gets a gradient, so a branch's last layer must not start at zero too. It
     follows the abstract.

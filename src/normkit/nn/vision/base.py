@@ -1,4 +1,4 @@
-"""What layers over feature maps share: checks, types and formats, and running statistics."""
+"""What layers over feature maps share: checks, dtypes and formats, and running statistics."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class ChannelsFirst(Stateful):
             self.eps = check_float("eps", eps, at_least=0)
 
     def check(self, x: Tensor, *spans: Over) -> None:
-        """Refuse anything but a map of this width, with several values in each of ``spans``."""
+        """Raise unless ``x`` has this many channels, and several values in each of ``spans``."""
         check_channels_first(self, x, self.dim)
         for over in spans:
             feature_maps.check_count(type(self).__name__, x, over)
@@ -106,7 +106,7 @@ class ChannelsFirst(Stateful):
 
 
 class MapNorm(ChannelsFirst):
-    """A layer from one map to another. A subclass writes :meth:`normalize`."""
+    """A layer from one feature map to another. A subclass writes :meth:`normalize`."""
 
     def spans(self) -> list[Over]:
         """Return what its variances span in both modes. Each needs two values or more."""
@@ -123,7 +123,7 @@ class MapNorm(ChannelsFirst):
 
 
 def convolution(spatial_dims: int, inputs: int, outputs: int, size: int, **options: Any) -> Any:
-    """Return a convolution that keeps a map's size."""
+    """Return a convolution that keeps a feature map's size."""
     kinds = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
     if check_int("spatial_dims", spatial_dims) not in kinds:
         raise OptionError(f"spatial_dims must be 1, 2 or 3, but got {spatial_dims}.")
@@ -133,7 +133,7 @@ def convolution(spatial_dims: int, inputs: int, outputs: int, size: int, **optio
 
 
 def like(y: Tensor, x: Tensor) -> Tensor:
-    """Give ``y`` the type of ``x``, and its memory format: channels last, or else contiguous."""
+    """Give ``y`` the dtype of ``x``, and its memory format: channels last, or else contiguous."""
     y = y if y.dtype == x.dtype else y.to(x.dtype)
     if x.is_contiguous():
         return y.contiguous()
@@ -144,7 +144,7 @@ def like(y: Tensor, x: Tensor) -> Tensor:
 
 
 def convolve(conv: nn.modules.conv._ConvNd, x: Tensor) -> Tensor:
-    """Return ``conv(x)`` in the type of ``x``, whatever the weights' type and autocast's."""
+    """Return ``conv(x)`` in the dtype of ``x``, whatever the weights' dtype and autocast's."""
     bias = None if conv.bias is None else conv.bias.to(x.dtype)
     with without_autocast(x):
         return conv._conv_forward(x, conv.weight.to(x.dtype), bias)

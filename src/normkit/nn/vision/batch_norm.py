@@ -84,13 +84,13 @@ class BatchChannelNorm(MapNorm):
     """BatchNorm and then GroupNorm, with a form for one or two samples a batch.
 
     ``u = weight * BN(x) + bias``, and ``y = group_weight * GN(u) + group_bias``, where the last two
-    have one value a group. From Qiao et al. (2019), "Micro-Batch Training with Batch-Channel
+    have one value per group. From Qiao et al. (2019), "Micro-Batch Training with Batch-Channel
     Normalization and Weight Standardization".
 
     Args:
         estimate: The micro-batch form. In training it first moves the running statistics, the
             variance about the old mean, and then ``BN`` uses them as constants.
-        momentum: The new batch's share of the running statistics. It may be set at any step. In
+        momentum: The new batch's weight in the running statistics. It may be set at any step. In
             the authors' micro-batch code it stays at 0.
 
     Example:

@@ -18,7 +18,7 @@ from normkit.nn.vision.group_norm import GroupNorm
     traits={"per_sample"},
 )
 class ELA(MapNorm):
-    """Gate a map along each of its axes, through a shared convolution and GroupNorm.
+    """Gate a feature map along each of its axes, through a shared convolution and GroupNorm.
 
     For an image, ``y = x * A(mean of each row) * A(mean of each column)``, where
     ``A(t) = sigmoid(norm(conv(t)))``. Other ranks get one gate an axis. From Xu and Wan (2024),
@@ -74,7 +74,7 @@ class ELA(MapNorm):
                 f"ELA needs positions to gate, as in (batch, {self.dim}, height, width), but got "
                 f"shape {tuple(x.shape)}. Put it before the pooling."
             )
-        if 0 in x.shape[2:]:  # which a convolution refuses
+        if 0 in x.shape[2:]:  # a convolution would raise
             return x.clone()
         y = x
         for axis in axes:

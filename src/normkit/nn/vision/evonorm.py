@@ -116,7 +116,7 @@ class _SampleSeries(_EvoNorm):
 
 @register("evonorm_b0", traits=_BATCH | {"fused"}, **_RECORD)
 class EvoNormB0(_BatchSeries):
-    """BatchNorm and ReLU in one: divide by the larger of two deviations.
+    """BatchNorm and ReLU in one: divide by the larger of two standard deviations.
 
     ``y = weight * x / max(s_b, v * x + s_i) + bias``. ``s_b`` is ``sqrt(variance + eps)`` over the
     batch, or from ``running_var`` in eval, and ``s_i`` is the same over one sample's positions.
@@ -125,7 +125,7 @@ class EvoNormB0(_BatchSeries):
     authors' follows the biased one. timm's B0 has an ``eps`` of 1e-3.
 
     Args:
-        momentum: The new batch's share of the running variance.
+        momentum: The new batch's weight in the running variance.
         apply_act: False leaves ``weight * x + bias``, which normalizes nothing. The paper uses that
             where a BatchNorm had no ReLU.
 
@@ -228,7 +228,7 @@ class EvoNormS1(_SampleSeries):
 
 @register("evonorm_s2", traits=_SAMPLE, **_RECORD)
 class EvoNormS2(_SampleSeries):
-    """EvoNorm-S1 with a group's root mean square for its deviation.
+    """EvoNorm-S1 with a group's root mean square for its standard deviation.
 
     ``y = weight * x * sigmoid(x) / sqrt(mean(x²) + eps) + bias``. See :class:`EvoNormS0`.
 

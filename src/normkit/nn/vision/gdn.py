@@ -90,12 +90,12 @@ class GDN(MapNorm):
         if (~d.isfinite()).any():
             raise InputError(
                 f"No input makes this GDN give this output, which reaches {wide.abs().max():.3g}. "
-                "Its outputs are bounded: pass one of them, in a type fine enough to stay within."
+                "Its outputs are bounded: pass one of them, in a dtype fine enough to stay within."
             )
         return like(wide * d, y)
 
     def _coefficients(self, x: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Return ``b``, ``g`` and the power. The pedestal would underflow in a half type."""
+        """Return ``b``, ``g`` and the power. The pedestal would underflow in a half dtype."""
         beta, gamma = (
             lower_bound(root.to(x.dtype), _stored(least)).square() - _PEDESTAL
             for root, least in ((self.beta, self.beta_min), (self.gamma, 0))

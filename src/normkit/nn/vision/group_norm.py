@@ -123,8 +123,8 @@ class GroupNormSiLU(GroupNorm):
 class InstanceNorm(GroupNorm):
     """Standardize each channel of each sample over its positions.
 
-    It is GroupNorm with one channel a group. As in ``torch.nn.InstanceNorm2d``, there is no gain or
-    bias unless ``affine`` is set. It keeps no running statistics.
+    It is GroupNorm with one channel per group. As in ``torch.nn.InstanceNorm2d``, there is no gain
+    or bias unless ``affine`` is set. It keeps no running statistics.
 
     Example:
         >>> InstanceNorm(1)(torch.tensor([[[0.0, 100.0]]])).round().tolist()
@@ -187,5 +187,5 @@ def _torch_is_faster(x: Tensor, silu: bool) -> bool:
 
 
 def outruns_torch(x: Tensor) -> bool:
-    """Whether the map is large enough for the kernel to beat ``torch.group_norm`` alone."""
+    """Whether the feature map is large enough for the kernel to beat ``torch.group_norm`` alone."""
     return x.numel() >= _UNCACHED and positions(x) >= _LARGE_PLANE

@@ -58,13 +58,13 @@ class PositionalNorm(MapNorm):
 
     @staticmethod
     def restore(h: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        """The moment shortcut: return ``h * s + μ``, for a decoder's map of any width."""
+        """The moment shortcut: return ``h * s + μ``, for a decoder's feature map of any width."""
         wanted = (*h.shape[:1], 1, *h.shape[2:])
         for moment in (mean, deviation):
             if moment.shape != wanted:
                 raise InputError(
-                    f"A moment of shape {tuple(moment.shape)} does not fit a map of shape "
-                    f"{tuple(h.shape)}. Take it from the encoder's map of this size: {wanted}."
+                    f"A moment of shape {tuple(moment.shape)} does not fit a feature map of shape "
+                    f"{tuple(h.shape)}. Take it from the encoder's layer of this size: {wanted}."
                 )
         return like(upcast(h) * deviation + mean, h)
 
@@ -86,7 +86,7 @@ class MomentExchange(ChannelsFirst):
 
     Args:
         p: The chance that a batch is exchanged.
-        lam: The share of a sample's own label in the loss.
+        lam: The fraction of a sample's own label in the loss.
         over: What a moment spans: ``"c"`` is the channels at one position, ``"hw"`` the positions
             of one channel, and ``"chw"`` both.
         num_groups: Take the moments within this many groups of channels.
@@ -139,7 +139,7 @@ class MomentExchange(ChannelsFirst):
             raise InputError(
                 f"MomentExchange got a {permutation.dtype} permutation of shape "
                 f"{tuple(permutation.shape)} for an input of shape {tuple(x.shape)}. Pass one "
-                f"index a sample, as from torch.randperm({x.size(0)})."
+                f"index per sample, as from torch.randperm({x.size(0)})."
             )
         if not is_repeat():  # a repeat draws the same again, but later passes may have run since
             self._permutation = permutation
@@ -185,7 +185,7 @@ class MomentExchange(ChannelsFirst):
 def exchange_moments(
     x: Tensor, permutation: Tensor, over: Over, num_groups: int, eps: float
 ) -> Tensor:
-    """Give sample ``n`` the mean and deviation of sample ``permutation[n]``, group by group."""
+    """Give sample ``n`` the mean and standard deviation of ``permutation[n]``, group by group."""
     groups = x.unflatten(1, (num_groups, x.size(1) // num_groups)).flatten(0, 1)
     centred, mean = centre(groups, over)
     deviation = torch.sqrt(mean_square(centred, over, unbiased=True) + eps)

@@ -158,7 +158,7 @@ class RegionNormL(_RegionNorm):
                 f"RegionNormL was built for (batch, {self.dim}{', size' * self.spatial_dims}), but "
                 f"got shape {tuple(x.shape)}. Set spatial_dims to the number of axes of positions."
             )
-        if 0 in x.shape[2:]:  # which a convolution refuses
+        if 0 in x.shape[2:]:  # a convolution would raise
             return x.clone()
         wide = upcast(like(x, x))
         summary = torch.cat([wide.mean(1, keepdim=True), wide.amax(1, keepdim=True)], 1)

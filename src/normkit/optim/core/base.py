@@ -55,7 +55,7 @@ CHECKS: dict[str, Check] = {
 
 
 def check_gradient(owner: str, parameter: Tensor, gradient: Tensor) -> None:
-    refuse_flattened(owner, parameter)
+    check_not_flattened(owner, parameter)
     if gradient.layout != torch.strided:
         raise InputError(
             f"{owner} needs dense gradients, but that of a parameter of shape "
@@ -90,7 +90,7 @@ def distinct_tensors(name: str, given: Tensor | Iterable[Tensor]) -> list[Tensor
     return list(dict.fromkeys(found))
 
 
-def refuse_flattened(owner: str, parameter: Tensor) -> None:
+def check_not_flattened(owner: str, parameter: Tensor) -> None:
     if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
         raise InputError(
             f"{owner} needs whole tensors, but FullyShardedDataParallel has flattened them and cut "
@@ -104,7 +104,7 @@ Rule = Callable[[Tensor, Tensor, State, Group], None]
 class RuleOptimizer(Optimizer):
     """Applies :meth:`_update_` to each parameter that has a gradient.
 
-    The rule sees whole, contiguous tensors in float32 or wider, whatever the parameter's type,
+    The rule sees whole, contiguous tensors in float32 or wider, whatever the parameter's dtype,
     layout and sharding. It changes the weight and the state in place, and never the gradient.
     """
 
@@ -168,7 +168,7 @@ class RuleOptimizer(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, and return the closure's loss. A refusal changes nothing."""
+        """Take one step, and return the closure's loss. An error changes nothing."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         jobs = list(self._with_gradients())
@@ -187,7 +187,7 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state, which stays in float32 where torch would round it to a weight's type."""
+        """Load a state, which stays in float32 where torch would round it to a weight's dtype."""
         groups = self.param_groups
         super().load_state_dict(state_dict)
         for before, group, saved in zip(

@@ -86,7 +86,7 @@ def adam_direction(state: State, x: Tensor, group: Group, prefix: str = "") -> T
 
 
 def corrected_rate(group: Group, step: int) -> float:
-    """Return the rate times both of Adam's bias corrections."""
+    """Return the learning rate times both of Adam's bias corrections."""
     beta1, beta2 = group["betas"]
     return group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
 

@@ -36,8 +36,9 @@ def _moments(x: Pointer, width: int, eps: float) -> tuple[Float, Float, Float]:
 def _wide_moments(x: Pointer, width: int, eps: float) -> tuple[Float, Float, Float]:
     """Return the same for any row.
 
-    Values are measured from the first, which lies within ``sqrt(width)`` deviations of the mean.
-    That bounds the cancellation, so one pass in float64 is enough, and a constant row is exact.
+    Values are measured from the first, which lies within ``sqrt(width)`` standard deviations of the
+    mean. That bounds the cancellation, so one pass in float64 is enough, and a constant row is
+    exact.
     """
     origin = float64(x[0])
     total = squares = 0.0

@@ -1,7 +1,7 @@
 """Numba kernels over feature maps, contiguous or channels-last.
 
 A method brings *formulas* for one value, over ``lanes``. ``sweeps`` builds the pass over memory
-around each, for any layout and type. ``planes`` runs the passes of a method whose statistics span
+around each, for any layout and dtype. ``planes`` runs the passes of a method whose statistics span
 positions (``group_norm``, ``evonorm``, ``adain``), and ``layer_norm`` runs its own.
 """
 

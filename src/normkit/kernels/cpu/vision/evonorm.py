@@ -45,9 +45,9 @@ def gated_gradient(at: Point) -> Lanes:
 
 
 def two_deviations(address: Any, first: int, channel: int, region: int) -> None:
-    """B0's floor is the deviation of the batch, or the one from the variance that it is given.
+    """B0's floor is the batch's standard deviation, or that from a variance which it is given.
 
-    Here SCALE is a plane's deviation itself, and ABOVE is its mean less the batch's.
+    Here SCALE is a plane's standard deviation itself, and ABOVE is its mean less the batch's.
     """
     job = carray(address, 1, JOB)[0]
     samples, width = range(first, first + job.pooled_samples), job.channels
@@ -72,7 +72,7 @@ def two_deviations(address: Any, first: int, channel: int, region: int) -> None:
 
 
 def _divisors(at: Point) -> tuple[Lanes, Lanes]:
-    """Return the larger divisor, and the rival's share of its gradient: half in a tie."""
+    """Return the larger divisor, and the rival's fraction of its gradient: half in a tie."""
     floor, rival = at.own(FLOOR), at.own(V) * at.x + at.own(SCALE)
     share = where(rival > floor, 1, where(rival.equals(floor), floor.like(0.5), 0))
     return where(rival > floor, rival, floor), share
@@ -83,7 +83,7 @@ def over_larger(at: Point) -> Lanes:
 
 
 def over_larger_sums(at: Point) -> tuple[Lanes, ...]:
-    """The gradients of the weight, the bias, ``v``, the plane's deviation and the floor."""
+    """The gradients of the weight, the bias, ``v``, the plane's ``s`` and the floor."""
     divisor, share = _divisors(at)
     inverse = 1 / divisor
     d_weight = at.dy * (at.x * inverse)
@@ -93,7 +93,7 @@ def over_larger_sums(at: Point) -> tuple[Lanes, ...]:
 
 
 def through_two_deviations(address: Any, first: int, channel: int, region: int) -> None:
-    """A deviation ``s`` of ``n`` values has the gradient ``(x - mean) / (n s)``."""
+    """A standard deviation ``s`` of ``n`` values has the gradient ``(x - mean) / (n s)``."""
     job = carray(address, 1, JOB)[0]
     samples, width = range(first, first + job.pooled_samples), job.channels
     batch_slope = 0.0

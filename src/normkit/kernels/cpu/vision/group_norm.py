@@ -26,7 +26,7 @@ from normkit.kernels.cpu.vision.sweeps import Point
 
 
 def moments(at: Point) -> tuple[Lanes, Lanes]:
-    """The origin lies within ``sqrt(count)`` deviations of the mean: float64 has those digits."""
+    """The origin is within ``sqrt(count)`` standard deviations, for which float64 has digits."""
     distance = at.x.wide() - at.own(MEAN).wide()
     return distance, distance * distance
 

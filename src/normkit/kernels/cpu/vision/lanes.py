@@ -16,7 +16,7 @@ from normkit.kernels import BFLOAT16, FLOAT16, FLOAT32
 from normkit.kernels.cpu.machine import decoded, encoded
 
 WIDTH = 16
-FLOAT64 = -1  # beside the codes of the types that tensors have
+FLOAT64 = -1  # beside the codes of the dtypes that tensors have
 
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 STORED = {FLOAT64: ir.DoubleType(), FLOAT32: ir.FloatType(), BFLOAT16: _INT16, FLOAT16: _INT16}
@@ -80,7 +80,7 @@ class Lanes:
         return Lanes(self.builder, self.builder.fpext(self.value, _DOUBLES))
 
     def rounded(self, code: int) -> "Lanes":
-        """Return the values as they would be after a round trip through a type."""
+        """Return the values as they would be after a round trip through a dtype."""
         return Lanes(
             self.builder, decoded(self.builder, encoded(self.builder, self.value, code), code)
         )

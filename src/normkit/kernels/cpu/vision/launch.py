@@ -1,7 +1,7 @@
 """From tensors to the stages of a method, and back.
 
 Callers vouch for what the token kernels ask, that ``x`` is not empty, that a parameter has a value
-a channel, and that a mask is boolean with a value a position.
+a channel, and that a mask is boolean with a value per position.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm over the channels of a map, with no change of layout.
+"""LayerNorm and RMSNorm over the channels of a feature map, with no change of layout.
 
 Here the positions own the statistics. A block has all channels of a *band* of positions, few enough
 to stay in cache through all its sweeps. So backward measures the moments again, and keeps only

@@ -203,7 +203,7 @@ def run(
     """Run the stages, and return the sums as ``(samples, regions, SUMS, channels)``.
 
     Callers vouch that ``x`` is not empty, that it is dense with its channels first or last, and
-    that ``dy`` and ``result`` have its type and strides.
+    that ``dy`` and ``result`` have its dtype and strides.
     """
     samples, region_count, _, channels = own.shape
     positions = x.numel() // (samples * channels)

@@ -1,4 +1,4 @@
-"""One pass over a block of a map, built from a formula for any layout and type.
+"""One pass over a block of a feature map, built from a formula for any layout and dtype.
 
 A block is a matrix whose rows are dense. One of its axes *owns* the statistics: the rows if they
 are a contiguous map's planes, and the columns if they are a channels-last map's channels. A
@@ -25,7 +25,7 @@ from normkit.kernels.cpu.vision.lanes import FLOAT64, WIDTH, Lanes, Memory, wher
 # How many coefficients and sums an owner has in each region.
 SLOTS, SUMS = 12, 5
 
-# A lane adds up this many terms in their own type, before they go to the sums in float64.
+# A lane adds up this many terms in their own dtype, before they go to the sums in float64.
 RUN_ALONG_A_ROW, RUN_DOWN_A_COLUMN = 64, 16
 
 _index = ir.IntType(64)
