@@ -178,6 +178,23 @@ class StatefulNorm(TokenNorm, Stateful):
     """A token layer with buffers."""
 
 
+def _bypass_fused_encoder(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Make a ``nn.TransformerEncoderLayer`` call a layer of ours that is assigned to it.
+
+    In eval it would otherwise run its own fused LayerNorm, on our layer's weight and bias.
+    """
+    if not isinstance(parent, nn.TransformerEncoderLayer) or child is None:
+        return
+    if any(isinstance(module, Shardable) for module in child.modules()):
+        parent.activation_relu_or_gelu = 0  # what torch sets for an activation that it cannot fuse
+        for missing in ("weight", "bias"):  # an nn.TransformerEncoder around it reads both
+            if name in ("norm1", "norm2") and not hasattr(child, missing):
+                vars(child)[missing] = None
+
+
+nn.modules.module.register_module_module_registration_hook(_bypass_fused_encoder)
+
+
 def attribute(module: nn.Module, name: str) -> Any:
     """Return ``getattr(module, name)``, several times faster if it is a parameter or a buffer."""
     if name in module._parameters:

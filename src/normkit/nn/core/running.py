@@ -1,9 +1,9 @@
 """What layers with running statistics over tokens share: masks, state, and one update per pass."""
 
 import contextlib
+import threading
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,24 @@ from normkit.nn.core.passes import Pass, Passes, is_repeat
 from normkit.nn.core.sharding import accepts_shards
 
 
-@dataclass(eq=False)
-class _Surroundings:
-    """What a layer knows of the loop around it. A copy of the layer starts without."""
+class _ThreadMask(threading.local):
+    """Each thread's own ``token_mask``, which is ``inherited`` until the thread sets one."""
 
-    training: Training = field(default_factory=Training)
-    mask: Tensor | None = None
-    auxiliary_loss: Tensor | None = None
-    passes: Passes = field(default_factory=Passes)
+    def __init__(self, inherited: Tensor | None) -> None:
+        self.mask = inherited
+
+
+class _Surroundings:
+    """What a layer knows of the training loop around it. A copy of the layer knows nothing."""
+
+    def __init__(self, inherited_mask: Tensor | None = None) -> None:
+        self.training, self.passes = Training(), Passes()
+        self.inherited_mask, self.thread = inherited_mask, _ThreadMask(inherited_mask)
+        self.auxiliary_loss: Tensor | None = None
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self.thread.mask
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Surroundings, ()
@@ -74,11 +84,23 @@ class RunningNorm(StatefulNorm):
             return argument
         return masks.as_mask(gathered(argument))
 
+    def _replicate_for_data_parallel(self) -> Self:
+        """Give each ``nn.DataParallel`` replica a mask and passes of its own."""
+        replica = super()._replicate_for_data_parallel()
+        replica._surroundings = _Surroundings(self._surroundings.mask)
+        replica._surroundings.training = self._surroundings.training
+        return replica
+
     def _open(self, rows: Tensor, mask: Tensor | None, shape: torch.Size) -> Pass:
         name, around, part = type(self).__name__, self._surroundings, self.part
         if is_repeat():
             return around.passes.recall(name, rows)
         if mask is None and around.mask is not None:
+            if around.inherited_mask is not None and around.mask is around.inherited_mask:
+                raise InputError(
+                    "nn.DataParallel splits the batch, but cannot split a token_mask around it. "
+                    "Pass the mask to the model, and enter token_mask inside its forward."
+                )
             whole_shape = shape if part is None else part.shape[: len(shape)]
             mask = masks.fitted_rows(name, around.mask, whole_shape)
             mask = mask if part is None else part.of(mask.view(whole_shape)).flatten()
@@ -122,7 +144,8 @@ def token_mask(model: nn.Module, mask: Any) -> Iterator[None]:
     """Tell a model's batch-statistics norms which tokens are real, without passing it to each.
 
     Only the forward pass need lie inside, also under activation checkpointing. The innermost
-    ``token_mask`` around a layer counts, and a mask passed to the layer itself overrides it.
+    ``token_mask`` around a layer counts, and a mask passed to the layer itself overrides it. Like
+    ``torch.no_grad``, it holds for the current thread only.
 
     Args:
         model: Any module, or the part of one that sees these tokens.
@@ -148,8 +171,8 @@ def token_mask(model: nn.Module, mask: Any) -> Iterator[None]:
     before = [around.mask for around in layers]
     try:
         for around in layers:
-            around.mask = real
+            around.thread.mask = real
         yield
     finally:
         for around, previous in zip(layers, before, strict=True):
-            around.mask = previous
+            around.thread.mask = previous

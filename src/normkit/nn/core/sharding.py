@@ -1,4 +1,4 @@
-"""Running a layer on a DTensor.
+"""Running a layer on a DTensor, or on a nested tensor.
 
 A layer's code sees plain tensors only, and so takes its kernels. Along the axes where the layer
 can work apart, each process keeps its shard. Along any other it gathers the input, and cuts the
@@ -44,12 +44,16 @@ class Shardable(nn.Module):
 
 
 def accepts_shards(forward: Forward) -> Forward:
-    """Let a :class:`Shardable`'s ``forward`` take a DTensor as its first argument."""
+    """Let a :class:`Shardable`'s ``forward`` take a DTensor, or a strided nested tensor."""
     first = forward.__code__.co_varnames[1]
 
     def wrapper(self: Shardable, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(first)
-        if type(x) is Tensor or not is_sharded(x) or _left_to_the_compiler(self):
+        if type(x) is Tensor:
+            if x.is_nested and len(args) + len(kwargs) == 1 and 1 in self.local_axes(x.dim()):
+                return _on_sequences(forward, self, x)
+            return forward(self, *args, **kwargs)
+        if not is_sharded(x) or _left_to_the_compiler(self):
             return forward(self, *args, **kwargs)
         others = {name: value for name, value in kwargs.items() if args or name != first}
         return _on_part(forward, self, x, args[1:], others)
@@ -64,6 +68,13 @@ def _left_to_the_compiler(layer: nn.Module) -> bool:
     if not torch.compiler.is_compiling() or "per_token" not in traits_of(type(layer)):
         return False
     return all(is_sharded(tensor) for tensor in (*layer.parameters(), *layer.buffers()))
+
+
+def _on_sequences(forward: Callable[..., Any], layer: Shardable, x: Tensor) -> Tensor:
+    """Run a nested tensor's sequences as one. ``nn.TransformerEncoder`` drops padding so."""
+    sequences = x.unbind()
+    y = forward(layer, torch.cat(sequences)[None])[0]
+    return torch.nested.as_nested_tensor(list(y.split([len(tokens) for tokens in sequences])))
 
 
 def _on_part(

@@ -97,10 +97,10 @@ class _SampleSeries(_EvoNorm):
         return [self.num_groups] if self.apply_act else []
 
     def formula(self, x: Tensor, weight: Tensor, bias: Tensor, v: Tensor | None) -> Tensor:
-        gate = torch.sigmoid(x if v is None else per_channel(v, x) * x)
+        gated = x * torch.sigmoid(x if v is None else per_channel(v, x) * x)
         groups = self.num_groups
         square = moments(x, groups)[1] if self.centred else mean_square(x, groups)
-        return affine(x * gate * torch.rsqrt(square + self.eps), weight, bias)
+        return affine(gated * torch.rsqrt(square + self.eps), weight, bias)
 
     def normalize(self, x: Tensor) -> Tensor:
         return affine(x, self.weight, self.bias)  # only without apply_act
