@@ -14,6 +14,7 @@ from normkit.tables import parquet
 from normkit.tables.cells import Column, cell_text
 from normkit.tables.reading import read_table
 from normkit.tables.writing import write_table
+from normkit.text.values import normalize_table
 
 NOON = 1_706_702_400 * 10**9  # of 31 January 2024, in nanoseconds
 CASES = [
@@ -42,6 +43,25 @@ def test_a_cell_reads_as_it_was_written(tmp_path, monkeypatch, value, kind, text
     assert [cell_text(cell) for (cell,) in table] == ["", text]
     write_table(tmp_path / "out.parquet", table.columns, table, source=table)
     assert pq.ParquetFile(tmp_path / "out.parquet").read() == written
+    if not pa.types.is_nested(kind):  # the cells alone hold every digit
+        write_table(tmp_path / "cells.parquet", table.columns, table)
+        assert pq.ParquetFile(tmp_path / "cells.parquet").read() == written
+
+
+def test_normalizing_one_column_leaves_the_others(tmp_path):
+    columns = {
+        f"c{i}": pa.array([value, None, value], kind) for i, (value, kind, _) in enumerate(CASES)
+    }
+    columns["mixed"] = pa.array([NOON, NOON + 1, None], pa.timestamp("ns"))
+    columns["zoned"] = pa.array([NOON, 0, None], pa.timestamp("ns", "Europe/Paris"))
+    columns["flag"], columns["blob"] = [True, False, None], [b"\xff", b"", None]
+    pq.write_table(
+        written := pa.table({"pay": ["1,200.5", "3", "4"], **columns}), tmp_path / "in.parquet"
+    )
+    normalize_table(tmp_path / "in.parquet", tmp_path / "out.parquet", progress=False)
+    result = pq.ParquetFile(tmp_path / "out.parquet").read()
+    assert result["pay"].to_pylist() == [1200.5, 3, 4]
+    assert [name for name in columns if result[name] != written[name]] == []
 
 
 @pytest.fixture

@@ -133,9 +133,10 @@ def test_text_above_the_header_is_left_out_with_a_notice(read, above, expected):
         ('a\tb\n"x"\t5" nail\n', "stray.tsv", [["a", "b"], ['"x"', '5" nail']]),
         ('a\tb\n1\t"x" y\n', "stray.tsv", [["a", "b"], ["1", '"x" y']]),
         ('a\tb\n1\t"x\ny"\n', "excel.tsv", [["a", "b"], ["1", "x\ny"]]),
+        ("a,,,d\nw,x,y,z\ns,t,u,v\n", "gaps.csv", [["a", "", "", "d"], list("wxyz"), list("stuv")]),
         ("a,b\n1,x\0\n", "padded.csv", [["a", "b"], ["1", "x\0"]]),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_odd_shapes(read, content, name, table):
     assert read(content, name) == table
@@ -145,6 +146,7 @@ def test_odd_shapes(read, content, name, table):
     ("content", "table", "notice"),
     [
         ("a,b\n1,x\n2,y,z\n", [["a", "b", ""], ["1", "x", ""], ["2", "y", "z"]], "3 has more"),
+        ("Who,,,Pay\na,b,c,d\nx,y,z,1\n", [list("abcd"), list("xyz1")], "line 2. The text above"),
         ("a,b\n1,x\n\n, \n2,y\n", [["a", "b"], ["1", "x"], ["2", "y"]], "left out: 2."),
         ('a,b\n1,"x\n2,y"\n', [["a", "b"], ["1", "x\n2,y"]], "2 opens a quote"),
     ],

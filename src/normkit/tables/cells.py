@@ -35,6 +35,17 @@ class Formatted:
     number_format: str
 
 
+@dataclass(frozen=True, slots=True)
+class PreciseTime:
+    """A timestamp, time or duration that is finer than the microseconds of Python's own."""
+
+    nanoseconds: int
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
 def cell_value(cell: Any) -> Any:
     """Return a cell without its format. A number shown as ``007`` or ``5 kg`` is that text."""
     if not isinstance(cell, Formatted):
@@ -51,6 +62,8 @@ def typed_cell(cell: Any, kind: Any) -> Any:
         return None
     if kind is str:
         return cell_text(value)
+    if isinstance(value, PreciseTime):
+        return value.nanoseconds
     if kind is datetime.datetime and type(value) is datetime.date:
         return datetime.datetime.combine(value, datetime.time())
     return float(value) if kind is float else value

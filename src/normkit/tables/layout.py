@@ -18,6 +18,7 @@ Expected: TypeAlias = Sequence[Sequence[str]]  # sets of names, one of which a h
 SAMPLE_ROWS = 100
 _MOST_TITLE_ROWS = 30
 _MOST_HEADER_ROWS = 4
+_NUMBER = re.compile(r"-?\d[\d.,]*")
 
 
 @dataclass(frozen=True)
@@ -136,4 +137,15 @@ def _first_below_titles(rows: Sequence[Row]) -> int | None:
     names = [cell_text(cell).strip() for cell in above if not is_blank(cell)]
     if 2 * len(names) > usual and not names[0].startswith("#") and not names[0].endswith(":"):
         return first_full - 1
-    return first_full
+    return first_full + _groups_columns(rows[first_full:], usual)
+
+
+def _groups_columns(rows: Sequence[Row], width: int) -> bool:
+    """Whether the first row has a few spaced labels, above a full row of names, above numbers."""
+    if len(rows) < 3:
+        return False
+    labels, names, *data = ([cell_text(cell).strip() for cell in row[:width]] for row in rows)
+    places = [index for index, label in enumerate(labels) if label]
+    are_spaced = 1 < len(places) <= width / 2 and places[-1] - places[0] >= len(places)
+    are_names = len(set(names)) == width and all(any(map(str.isalpha, name)) for name in names)
+    return are_spaced and are_names and any(_NUMBER.fullmatch(cell) for row in data for cell in row)

@@ -13,6 +13,7 @@ from normkit.errors import FileError
 from normkit.tables import limits
 from normkit.tables.cells import (
     Column,
+    PreciseTime,
     Row,
     batched,
     cell_text,
@@ -89,7 +90,7 @@ def _cells(array: Any) -> list[Any]:
 
 
 def _nanosecond_cells(array: Any) -> list[Any]:
-    """Return times as Python's, or as text where they are finer than a microsecond."""
+    """Return times as Python's, except those that are finer than a microsecond."""
     arrow, kind = library_for("Parquet"), array.type
     if arrow.types.is_timestamp(kind):
         coarse = arrow.timestamp("us", kind.tz)
@@ -97,13 +98,17 @@ def _nanosecond_cells(array: Any) -> list[Any]:
         coarse = arrow.type_for_alias(str(kind).replace("[ns]", "[us]"))
     counts = [count or 0 for count in array.cast("int64").to_pylist()]
     cells = arrow.array([count // 1000 for count in counts], coarse).to_pylist()
-    for index, count in enumerate(counts):
-        if count % 1000:
-            if count < 0 and arrow.types.is_duration(kind):  # its digits count away from zero
-                cells[index], count = f"-{cell_text(-cells[index] - _MICROSECOND)}", -count
-            text, digits = cell_text(cells[index]), f".{count % 10**9:09}"
-            cells[index] = re.sub(r"(?<=:\d\d:\d\d)(\.\d+)?", digits, text, count=1)
-    return cells
+    return [
+        PreciseTime(count, _precise_text(cell, count)) if count % 1000 else cell
+        for cell, count in zip(cells, counts, strict=True)
+    ]
+
+
+def _precise_text(rounded_down: Any, nanoseconds: int) -> str:
+    if isinstance(rounded_down, datetime.timedelta) and nanoseconds < 0:
+        return f"-{_precise_text(-rounded_down - _MICROSECOND, -nanoseconds)}"
+    digits = f".{nanoseconds % 10**9:09}"
+    return re.sub(r"(?<=:\d\d:\d\d)(\.\d+)?", digits, cell_text(rounded_down), count=1)
 
 
 def write_parquet(
