@@ -25,7 +25,7 @@ from normkit.lab.train.checkpoint import Checkpoints
 from normkit.lab.train.dry_run import dry_run
 from normkit.lab.train.trainer import Needs, Trainer
 from normkit.report.terminal import Progress
-from normkit.tables.decoding import Encoding
+from normkit.tables.decoding import Encoding, split_encodings
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Names: TypeAlias = str | Sequence[str] | None
@@ -121,7 +121,8 @@ def compare(
         [('rmsnorm', 0), ('rmsnorm', 1), ('dyt', 0), ('dyt', 1)]
     """
     given = {name: v for name, v in locals().items() if name in SETTINGS and v is not None}
-    values = ({} if config is None else read_config(Path(config))) | given | misspelt
+    encodings = split_encodings(encoding, None)[1]
+    values = ({} if config is None else read_config(Path(config), encodings)) | given | misspelt
     task, files = _subject(data, task, where, values)
     settings = Settings.from_mapping(values)
 

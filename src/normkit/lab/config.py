@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 from normkit._options import check_int
 from normkit._variant import Variant
 from normkit.errors import FileError, OptionError, unknown
+from normkit.tables.decoding import Encoding
 from normkit.tables.text import read_text
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -233,10 +234,10 @@ class Settings:
 SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "trends"]
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, encoding: Encoding = None) -> dict[str, Any]:
     """Return the settings in a TOML file. Its paths are relative to that file."""
     try:
-        document = tomllib.loads(read_text(path, limit=1 << 20))
+        document = tomllib.loads(read_text(path, limit=1 << 20, encoding=encoding))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise FileError(f"{path} is not valid TOML: {error}.") from None
     values = {name.replace("-", "_"): value for name, value in document.items()}
