@@ -11,7 +11,7 @@ from PIL import Image
 from support.diagnostics import column, diagnose
 from torch import nn
 
-from normkit.diagnostics.samples.images import list_images
+from normkit.diagnostics.samples import list_images
 from normkit.errors import FileError
 from normkit.report import terminal
 from normkit.report.table import Table

@@ -3,11 +3,13 @@
 import copy
 import math
 
+import lightning
 import pytest
 import torch
 import transformers
 from support.diagnostics import Transformer, column, diagnose, ids, mean_square, resnet
 from support.rewrite import snapshot
+from support.trainers import Lit, lightning_trainer
 from torch import nn
 
 import normkit
@@ -93,6 +95,7 @@ def test_in_transformers_trainer(tmp_path):
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
             logging_steps=2,
+            max_grad_norm=0.1,
             save_strategy="no",
             report_to=[],
             use_cpu=True,
@@ -110,3 +113,56 @@ def test_in_transformers_trainer(tmp_path):
     ours = [entry for entry in history if "normkit/gradient_norm/transformer.h.1" in entry]
     assert column(ours, "step") == [1, 2, 4]
     assert [entry for entry in history if "loss" in entry] == plain[:2]
+    before_clipping = column(plain[:2], "grad_norm")
+    assert min(before_clipping) > 0.1
+    assert column(ours[1:], "normkit/model/gradient_norm") == pytest.approx(before_clipping, 1e-4)
+
+
+class CallsForward(Lit):
+    def forward(self, input_ids):
+        return self.net(input_ids)
+
+    def training_step(self, batch, index):
+        return self.forward(**batch).square().mean()
+
+
+class Recorder(lightning.pytorch.loggers.logger.DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.history = {}
+
+    def log_metrics(self, metrics, step):
+        self.history[step] = metrics
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "block", "options"),
+    [
+        (Lit, "blocks.0", {"loss_scale": 256}),
+        (CallsForward, "net.blocks.0", {"gradient_clip_val": 1e-3}),
+    ],
+)
+def test_in_lightning(kind, block, options):
+    net, data, logger = Transformer(depth=1), [{"input_ids": ids()}] * 8, Recorder()
+    expected = diagnose(net, data[0], loss=mean_square)
+    watched, plain = (kind(copy.deepcopy(net), "loss_scale" in options) for _ in range(2))
+    for model in (watched, plain):
+        trainer = lightning_trainer(
+            max_epochs=1, accumulate_grad_batches=2, logger=logger, **options
+        )
+        if model is watched:
+            Monitor(model, every=3).add_to(trainer)
+        trainer.fit(model, torch.utils.data.DataLoader(data, batch_size=None))
+    assert list(logger.history) == [0, 2]  # Lightning counts steps from 0
+    first = logger.history[0]
+    assert first["normkit/model/gradient_norm"] == pytest.approx(expected.gradient_norm, 1e-4)
+    assert first[f"normkit/influence/{block}"] == pytest.approx(expected.blocks[0]["influence"])
+    assert all(map(torch.equal, watched.parameters(), plain.parameters()))
+    assert "forward" not in vars(watched)
+    assert not watched.net._forward_pre_hooks
+
+
+def test_add_to_takes_a_trainer():
+    with pytest.raises(normkit.NormkitError, match="Trainer of transformers or Lightning"):
+        Monitor(Transformer()).add_to(object())

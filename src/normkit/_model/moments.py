@@ -16,6 +16,18 @@ from normkit.functional.statistics import upcast
 from normkit.report.terminal import Progress
 
 
+def pooled(
+    mean: Any, variance: Any, new_mean: Any, new_variance: Any, fraction: float
+) -> tuple[Any, Any]:
+    """Return the mean and biased variance of two groups together (Chan et al., 1979).
+
+    They are tensors or arrays. The new group holds ``fraction`` of all the values.
+    """
+    shift = new_mean - mean
+    within = variance + fraction * (new_variance - variance)
+    return mean + fraction * shift, within + fraction * (1 - fraction) * shift**2
+
+
 class Observer:
     """Pools the values that enter or leave a module. A subclass acts on them in :meth:`correct`.
 
@@ -35,9 +47,8 @@ class Observer:
         """Unlike an average of batches' variances, this keeps the variance between batches."""
         variance, mean = (values.cpu().double() for values in self.summarize(rows))
         self.count += len(rows)
-        weight, shift = len(rows) / self.count, mean - self.mean
-        self.variance = self.variance.lerp(variance, weight) + weight * (1 - weight) * shift**2
-        self.mean = self.mean + weight * shift
+        fraction = len(rows) / self.count
+        self.mean, self.variance = pooled(self.mean, self.variance, mean, variance, fraction)
 
     def summarize(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return torch.var_mean(upcast(rows), 0, correction=0)

@@ -67,6 +67,14 @@ def evaluating(model: nn.Module, *, training: bool = False, seeded: bool = True)
         yield
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait until a device has done all the work that it was given."""
+    if device.type == "mps":  # there is only one, so this takes no argument
+        torch.mps.synchronize()
+    elif device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).synchronize(device)
+
+
 def _set_mode(module: nn.Module, training: bool) -> None:
     if module.training != training:  # not train(), which some modules override to merge weights
         module.training = training

@@ -1,7 +1,6 @@
 """The base of callbacks that serve both transformers' Trainer and Lightning's."""
 
 import contextlib
-import functools
 import sys
 from typing import Any, Self
 
@@ -29,7 +28,7 @@ class TrainerCallback:
         if _HOSTS.keys().isdisjoint(sys.modules):
             require("transformers", extra="hf", purpose="A Trainer's callback")
         hosts = (getattr(sys.modules[m], name) for m, name in _HOSTS.items() if sys.modules.get(m))
-        return object.__new__(_with_bases(cls, *hosts))
+        return object.__new__(type(cls.__name__, (cls, *hosts), {}))
 
     def __init__(self) -> None:
         self.hooks = contextlib.ExitStack()
@@ -43,8 +42,3 @@ class TrainerCallback:
 
     def on_exception(self, *args: Any) -> None:
         self.hooks.close()
-
-
-@functools.cache
-def _with_bases(callback: type, *hosts: type) -> type:
-    return type(callback.__name__, (callback, *hosts), {})

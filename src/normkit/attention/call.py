@@ -44,7 +44,7 @@ class State:
         self._claims: dict[str, Hashable] = {}
 
     def claim(self, what: str, value: Hashable) -> None:
-        """Refuse a call that differs in ``what`` from the first one."""
+        """Raise on a call that differs in ``what`` from the first one."""
         if self._claims.setdefault(what, value) != value:
             raise InputError(
                 f"This State was filled for another {what}: {self._claims[what]}, and now {value}. "
@@ -260,6 +260,6 @@ def check_shape(owner: str, name: str, tensor: Any, shape: tuple[int, ...], axes
 
 
 def per_head(owner: str, name: str, tensor: Tensor, query: Tensor) -> Tensor:
-    """Return one value a head, shaped to broadcast over tokens and channels."""
-    check_shape(owner, name, tensor, (query.size(-3),), "one value a query head")
+    """Return one value per head, shaped to broadcast over tokens and channels."""
+    check_shape(owner, name, tensor, (query.size(-3),), "one value per query head")
     return tensor[:, None, None]

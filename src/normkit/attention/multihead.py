@@ -143,7 +143,9 @@ class MultiHeadAttention(nn.Module):
     def _check(self, x: Tensor, rotation: Rotation | None, state: State | None) -> None:
         owner = "MultiHeadAttention"
         check_input(owner, x)
-        width = getattr(self.qkv, "in_features", self.dim)  # a rewrite may narrow the stream
+        width = getattr(
+            self.qkv, "in_features", self.dim
+        )  # a rewrite may narrow the residual stream
         if x.dim() < 2 or x.size(-1) != width:
             raise InputError(
                 f"{owner} was built for (batch, tokens, {width}), but got {tuple(x.shape)}."

@@ -46,10 +46,7 @@ def diagnose(
 
     from normkit import _hf, diagnostics
     from normkit.diagnostics import report
-    from normkit.diagnostics.samples.batches import Limits
-    from normkit.diagnostics.samples.choice import batches_for
-    from normkit.diagnostics.samples.images import list_images
-    from normkit.diagnostics.samples.text import load_text
+    from normkit.diagnostics.samples import Limits, batches_for, list_images, load_text
     from normkit.report import terminal
     from normkit.rewrite import serialization
 
@@ -73,7 +70,7 @@ def diagnose(
         typer.echo(json.dumps(diagnosis.to_dict(), indent=1))
     else:
         written = ["", f"Report: {output}"] if output else []
-        terminal.show_sections([*report.sections(diagnosis), *written])
+        terminal.show_sections([*report.sections(diagnosis, diagnosis.findings), *written])
 
 
 def _check_output(output: Path, inputs: list[Path | None], overwrite: bool) -> None:

@@ -1,7 +1,7 @@
 """Measurements of a model's signal, once or during training, with no code for an architecture."""
 
 from normkit._exports import publish
-from normkit.diagnostics.checks.findings import Finding
+from normkit.diagnostics.checks import Finding
 from normkit.diagnostics.diagnose import diagnose
 from normkit.diagnostics.monitor import Monitor
 from normkit.diagnostics.observers.outliers import Thresholds

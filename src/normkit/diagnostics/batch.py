@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from normkit._model.inputs import Example, Signature
 from normkit._model.masks import Padding
-from normkit.diagnostics.statistics.tokens import Grid, Tokens
+from normkit.diagnostics.statistics import Grid, Tokens
 from normkit.errors import InputError
 from normkit.functional.statistics import upcast
 

@@ -2,25 +2,25 @@
 
 import contextlib
 import itertools
+import time
 from typing import Any
 
 from torch import nn
 
 from normkit._model.batches import Loss, as_batches
 from normkit._model.inputs import unwrapped
-from normkit._model.state import preserved, safe_group_norm
+from normkit._model.state import preserved, safe_group_norm, synchronize
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.trace.variations import runs
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.measurement import Measurement
-from normkit.diagnostics.observers.float16 import squares_overflow
-from normkit.diagnostics.observers.norms import site_row
+from normkit.diagnostics.observers.norms import site_row, squares_overflow
 from normkit.diagnostics.observers.outliers import Thresholds
-from normkit.diagnostics.observers.timing import time_norms
 from normkit.diagnostics.result import Diagnosis
-from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.statistics import Row
 from normkit.diagnostics.structure.anatomy import Anatomy, absence_of_norms
 from normkit.diagnostics.structure.rewrites import possible_rewrites
+from normkit.diagnostics.taps import After, Call, Key, Taps
 from normkit.errors import InputError, OptionError
 from normkit.report.terminal import Progress
 
@@ -71,13 +71,13 @@ def diagnose(
             raise InputError("The example holds no batch. Give at least one.")
         bar.update(0, "Tracing the model")
         anatomy, rewrites = _trace(model, first, training)
-        seconds, by_norm = time_norms(model, anatomy, first, training=training)
+        seconds, by_norm = _time_norms(model, anatomy, first, training=training)
 
         measurement = Measurement(model, anatomy, thresholds or Thresholds(), training=training)
         for batch in itertools.chain([first], batches):
             bar.update(measurement.batches, f"Batch {measurement.batches + 1}")
             measurement.add(batch, loss, gradients=bool(loss) or anatomy.reports_loss)
-        diagnosis = Diagnosis._of(model, measurement)
+        diagnosis = Diagnosis(**measurement.tables())
 
         for row, call in zip(diagnosis.norms, anatomy.norms, strict=True):
             row["time_share"] = by_norm.get(call.spot.key, 0.0) / seconds
@@ -99,11 +99,36 @@ def diagnose(
 
 
 def _trace(model: nn.Module, batch: Batch, training: bool) -> tuple[Anatomy, dict[str, Row]]:
-    """A survey takes a dozen passes, so it gets a corner of the batch wherever that will do."""
+    """Tracing takes a dozen passes, so it gets a slice of the batch wherever that will do."""
     if runs(model, corner := batch.corner()):
-        survey = TracedModel(model, corner)
-        anatomy = Anatomy(model, survey.sites, batch, training)
-        if anatomy.called <= survey.graph.calls.keys():  # else an expert was left idle, say
-            return anatomy, possible_rewrites(survey)
-    survey = TracedModel(model, batch.example)
-    return Anatomy(model, survey.sites, batch, training), possible_rewrites(survey)
+        traced = TracedModel(model, corner)
+        anatomy = Anatomy(model, traced.sites, batch, training)
+        if anatomy.called <= traced.graph.calls.keys():  # else an expert was left idle, say
+            return anatomy, possible_rewrites(traced)
+    traced = TracedModel(model, batch.example)
+    return Anatomy(model, traced.sites, batch, training), possible_rewrites(traced)
+
+
+def _time_norms(
+    model: nn.Module, anatomy: Anatomy, batch: Batch, *, training: bool
+) -> tuple[float, dict[Key, float]]:
+    """Return the seconds of one pass, and of each norm's call in it. No observer is attached."""
+    seconds: dict[Key, float] = {}
+    whole = Key("module", "", 0)
+    devices = {tensor.device for tensor in (*model.parameters(), *batch.tensors.values())}
+
+    def now() -> float:
+        for device in devices:
+            synchronize(device)
+        return time.perf_counter()
+
+    def listen(key: Key, call: Call) -> After | None:
+        if key.kind != "norm" and key != whole:
+            return None
+        start = now()
+        return lambda output: seconds.update({key: now() - start})
+
+    functions = any(site.functional for site in anatomy.sites)
+    with Taps(model, anatomy.by_name, listen).attached(functions=functions):
+        batch.example.run(model, training=training)
+    return seconds.pop(whole, None) or sum(seconds.values()), seconds

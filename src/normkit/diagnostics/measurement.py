@@ -1,7 +1,8 @@
-"""Running batches through a model with every gauge attached."""
+"""Running batches through a model with every observer attached."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,17 +15,41 @@ from normkit._model.state import evaluating
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.observers.attention import AttentionObserver
 from normkit.diagnostics.observers.depth import NO_BRANCH, BlockObserver
-from normkit.diagnostics.observers.float16 import FLOAT16_MAX
-from normkit.diagnostics.observers.gradients import Gradients, reported_loss
-from normkit.diagnostics.observers.nonfinite import first_bad_layer, is_spoilt
+from normkit.diagnostics.observers.gradients import Gradients
+from normkit.diagnostics.observers.nonfinite import first_bad_layer, has_non_finite
 from normkit.diagnostics.observers.norms import NormObserver
 from normkit.diagnostics.observers.outliers import Outliers, Thresholds
-from normkit.diagnostics.statistics.signal import Row, Signal, ratio
-from normkit.diagnostics.structure.anatomy import Anatomy
+from normkit.diagnostics.statistics import FLOAT16_MAX, Row, Signal, ratio
+from normkit.diagnostics.structure.anatomy import Anatomy, reported_loss
 from normkit.diagnostics.taps import After, Call, Key, Taps
 from normkit.errors import InputError, NormkitError
 
-_Hearer: TypeAlias = Callable[[Call, Batch], After | None]
+_Callback: TypeAlias = Callable[[Call, Batch], After | None]
+
+_PADDING_COUNTS = (
+    "A mask did not line up with the tokens in some layers, so any padding counts there. Batches "
+    "without padding avoid that."
+)
+
+
+@dataclass(repr=False, eq=False)
+class Records:
+    """The data of a :class:`Diagnosis`, which the checks and the report read."""
+
+    model: str
+    training: bool
+    batches: int
+    norms: list[Row]
+    stream: list[Row]
+    blocks: list[Row]
+    massive_activations: list[Row]
+    outlier_channels: list[Row]
+    attention: list[Row]
+    curves: list[Row]
+    gradient_norm: float | None
+    first_non_finite: Row | None
+    time: Row | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 class OtherPath(InputError):
@@ -32,7 +57,7 @@ class OtherPath(InputError):
 
 
 class Measurement:
-    """The gauges of one model. Each batch adds to them, and :meth:`tables` reads them."""
+    """The observers of one model. Each batch adds to them, and :meth:`tables` reads them."""
 
     def __init__(
         self, model: nn.Module, anatomy: Anatomy, thresholds: Thresholds, *, training: bool
@@ -57,25 +82,25 @@ class Measurement:
         self._blocks = [BlockObserver(s, [Outliers(thresholds) for _ in s.sums]) for s in stages]
         self._attention = [AttentionObserver(*place) for place in anatomy.attention]
 
-        self._hearers: dict[Key, list[_Hearer]] = {}
-        for key, gauge in self._norms.items():
-            self._listen(key, gauge.hear)
+        self._callbacks: dict[Key, list[_Callback]] = {}
+        for key, norm in self._norms.items():
+            self._listen(key, norm.on_call)
         for attention in self._attention:
-            self._listen(attention.spot.key, attention.hear)
+            self._listen(attention.spot.key, attention.on_call)
         for block in self._blocks:
             for index, branch in enumerate(block.branches):
-                self._listen(branch.sum.spot.key, functools.partial(block.hear_sum, index))
-                self._listen(branch.sum.scaling, branch.hear_scaling)
-            self._listen(block.stage.exit, block.hear_exit)
+                self._listen(branch.sum.spot.key, functools.partial(block.on_sum, index))
+                self._listen(branch.sum.scaling, branch.on_scaling)
+            self._listen(block.stage.exit, block.on_exit)
 
-    def _listen(self, key: Key | None, hearer: _Hearer) -> None:
+    def _listen(self, key: Key | None, callback: _Callback) -> None:
         if key:
-            self._hearers.setdefault(key, []).append(hearer)
+            self._callbacks.setdefault(key, []).append(callback)
 
     def add(self, batch: Batch, loss: Loss | None = None, *, gradients: bool = False) -> None:
         """Run one batch. With ``gradients``, differentiate ``loss`` or else the model's own."""
         batch.sequence_first = self._anatomy.sequence_first
-        taps = Taps(self._model, self._anatomy.by_name, functools.partial(self._hear, batch))
+        taps = Taps(self._model, self._anatomy.by_name, functools.partial(self._on_call, batch))
         example = batch.example.copy()
         with (
             evaluating(self._model, training=self.training),
@@ -101,21 +126,23 @@ class Measurement:
         self.batches += 1
         self.masks_fit &= batch.masks_fit
 
-    def _hear(self, batch: Batch, key: Key, call: Call) -> After | None:
-        if key not in self._hearers:
+    def _on_call(self, batch: Batch, key: Key, call: Call) -> After | None:
+        if key not in self._callbacks:
             return None
-        with _Aside():
-            afters = [after for hear in self._hearers[key] if (after := hear(call, batch))]
+        with torch.no_grad():  # or the observers' arithmetic would join the model's graph
+            afters = [
+                after for callback in self._callbacks[key] if (after := callback(call, batch))
+            ]
 
-        def tell_all(result: Any) -> None:
-            with _Aside():
+        def after_all(result: Any) -> None:
+            with torch.no_grad():
                 for after in afters:
                     after(result)
 
-        return tell_all if afters else None
+        return after_all if afters else None
 
     def _require_same_path(self, taps: Taps) -> None:
-        for place in {key[:2] for key in self._hearers if key.kind in ("sum", "product")}:
+        for place in {key[:2] for key in self._callbacks if key.kind in ("sum", "product")}:
             if taps.counts[place] not in (0, self._anatomy.counts[place]):
                 raise OtherPath(
                     f"Batch {self.batches + 1} takes another path through "
@@ -138,8 +165,10 @@ class Measurement:
             ) from error
 
     def _saw_non_finite(self, output: Any, batch: Batch) -> bool:
-        peaks = [gauge.input.peak.value for gauge in self._norms.values()]
-        return not np.isfinite(peaks).all() or any(is_spoilt(t, batch) for t in tensors_in(output))
+        peaks = [norm.input.peak.value for norm in self._norms.values()]
+        return not np.isfinite(peaks).all() or any(
+            has_non_finite(t, batch) for t in tensors_in(output)
+        )
 
     def tables(self) -> dict[str, Any]:
         with np.errstate(all="ignore"):
@@ -147,18 +176,24 @@ class Measurement:
             places = [{key: row[key] for key in ("site", "block")} for row in stream]
             by_place = list(zip(places, outliers, strict=True))
             return {
-                "norms": [gauge.row() for gauge in self._norms.values()],
+                "model": str(
+                    getattr(self._model, "name_or_path", "") or type(self._model).__name__
+                ),
+                "training": self.training,
+                "batches": self.batches,
+                "norms": [norm.row() for norm in self._norms.values()],
                 "stream": list(stream),
                 "blocks": self._block_rows(),
                 "massive_activations": [at | row for at, o in by_place for row in o.massive()],
                 "outlier_channels": [at | row for at, o in by_place for row in o.channels()],
-                "attention": [gauge.row() for gauge in self._attention],
+                "attention": [attention.row() for attention in self._attention],
                 "curves": [
-                    {"site": key.name, "call": key.call, **gauge.curve.points()}
-                    for key, gauge in self._norms.items()
+                    {"site": key.name, "call": key.call, **norm.curve.points()}
+                    for key, norm in self._norms.items()
                 ],
                 "gradient_norm": self.gradients.total.value,
                 "first_non_finite": self.first_bad,
+                "notes": [] if self.masks_fit else [_PADDING_COUNTS],
             }
 
     def _stream_rows(self) -> list[tuple[Row, Outliers]]:
@@ -166,8 +201,8 @@ class Measurement:
         rows = []
 
         def add(key: Key, signal: Signal, outliers: Outliers, where: Row) -> None:
-            if gauge := self._norms.get(key):
-                signal, outliers = gauge.input, gauge.outliers or outliers
+            if norm := self._norms.get(key):
+                signal, outliers = norm.input, norm.outliers or outliers
             row = {"site": key.name, "block": None, "stream": 0, **NO_BRANCH} | where
             row |= signal.summary() | {"median": outliers.median.value}
             peak = float(np.max([row["peak"] or 0, row["branch_peak"] or 0]))
@@ -198,14 +233,3 @@ class Measurement:
             }
             for index, block in enumerate(self._blocks)
         ]
-
-
-class _Aside:
-    """Keeps a gauge's arithmetic out of the model's autograd graph. It is entered very often."""
-
-    def __enter__(self) -> None:
-        self._enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-
-    def __exit__(self, *exception: object) -> None:
-        torch._C._set_grad_enabled(self._enabled)

@@ -1,16 +1,18 @@
 """A diagnosis every so many steps of training, as plain numbers for any logger."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
-from normkit._extras import require
 from normkit._model.batches import as_batches
 from normkit._model.detect.sites import find
-from normkit._model.inputs import unwrapped
+from normkit._model.inputs import Example, unwrapped
 from normkit._model.state import preserved
+from normkit._model.trainers import TrainerCallback
 from normkit._options import check_int
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.measurement import Measurement, OtherPath
@@ -18,7 +20,7 @@ from normkit.diagnostics.observers.outliers import Thresholds
 from normkit.diagnostics.report import block_rows
 from normkit.diagnostics.result import Diagnosis
 from normkit.diagnostics.structure.anatomy import Anatomy
-from normkit.errors import InputError
+from normkit.errors import InputError, OptionError
 
 _OF_BLOCKS = (
     *("variance", "variance_without_first", "mean", "peak", "branch_ratio"),
@@ -80,14 +82,17 @@ class Monitor:
         """Count a step. If it is due, return the numbers by name; otherwise nothing.
 
         Call it after ``backward`` and before the gradients are cleared, with this step's batch in
-        any form that ``diagnose`` takes.
+        any form that ``diagnose`` takes. With a ``GradScaler``, call ``scaler.unscale_`` first.
         """
+        return self._step(example, gradient_scale=1.0)
+
+    def _step(self, example: Any, gradient_scale: float) -> dict[str, float]:
         due, self.steps = self.due, self.steps + 1
         if not due:
             return {}
         with preserved(self._model):
             given = as_batches(self._model, example, one_expected=True)
-            self.latest = self._diagnose([Batch(self._model, batch) for batch in given])
+            self.latest = self._diagnose([Batch(self._model, b) for b in given], gradient_scale)
         numbers = _numbers(self.latest)
         if self._log:
             for name, value in numbers.items():
@@ -95,13 +100,22 @@ class Monitor:
         return numbers
 
     def add_to(self, trainer: Any) -> None:
-        """Have a ``transformers.Trainer`` call :meth:`step`, and log the numbers with its own."""
-        require("transformers", extra="hf", purpose="A Trainer's callback")
-        from normkit.diagnostics.callback import MonitorCallback
+        """Have transformers' Trainer or Lightning's call :meth:`step`, and log the numbers.
 
-        trainer.add_callback(MonitorCallback(self, self._model, trainer))
+        They go to the trainer's own loggers, under ``normkit/``. Gradient norms are those before
+        clipping, and without any loss scale.
+        """
+        if hasattr(trainer, "add_callback"):
+            trainer.add_callback(_Callback(self, trainer))
+        elif hasattr(trainer, "lightning_module"):
+            trainer.callbacks.append(_Callback(self, None))
+        else:
+            raise OptionError(
+                f"add_to takes a Trainer of transformers or Lightning, but got "
+                f"{type(trainer).__name__}. In a loop of your own, call monitor.step(batch)."
+            )
 
-    def _diagnose(self, batches: list[Batch]) -> Diagnosis:
+    def _diagnose(self, batches: list[Batch], gradient_scale: float) -> Diagnosis:
         if not batches:
             raise InputError("The example holds no batch. Give the one of this step.")
         model, batch = self._model, batches[0]
@@ -116,9 +130,111 @@ class Monitor:
             if not known:
                 raise
             self._anatomy = None
-            return self._diagnose(batches)
-        measurement.gradients.add([p.grad for p in measurement.gradients.parameters])
-        return Diagnosis._of(model, measurement)
+            return self._diagnose(batches, gradient_scale)
+        measurement.gradients.add(
+            [p.grad for p in measurement.gradients.parameters], gradient_scale
+        )
+        return Diagnosis(**measurement.tables())
+
+
+class _Callback(TrainerCallback):
+    """Runs a monitor. A step that is due is watched, to learn what the model is called with."""
+
+    def __init__(self, monitor: Monitor, trainer: Any) -> None:
+        super().__init__()
+        self._monitor, self._trainer = monitor, trainer
+        self._calls: dict[nn.Module, Example] = {}
+        self._gradient_scale, self._measured = 1.0, False
+        self._numbers: dict[str, float] = {}
+
+    def _watch(self, step: int) -> None:
+        self.hooks.close()
+        self._monitor.steps, self._calls, self._gradient_scale = step, {}, 1.0
+        model, keep = self._monitor._model, self.hooks.enter_context
+
+        def note(module: nn.Module) -> Callable[..., None]:
+            return lambda _, args, kwargs: self._calls.update({module: Example(args, dict(kwargs))})
+
+        if self._monitor.due and hasattr(model, "training_step"):
+            # It may call forward directly, which runs no hook, or only a network that it holds.
+            keep(_after_method(model, "forward", note(model)))
+            parts = [m for m in model.children() if any(p.requires_grad for p in m.parameters())]
+        else:
+            parts = [model] if self._monitor.due else []
+        for part in parts:
+            keep(part.register_forward_pre_hook(note(part), with_kwargs=True))
+
+    def _measure(self) -> dict[str, float]:
+        self.hooks.close()
+        monitor, calls, self._calls = self._monitor, self._calls, {}
+        if monitor.due and monitor._model not in calls:
+            if len(calls) != 1:
+                raise InputError(
+                    f"The training step did not call {type(monitor._model).__name__}, or just one "
+                    "network in it. Give Monitor the one to watch, as in Monitor(model.encoder)."
+                )
+            (monitor._model,) = calls
+        numbers = monitor._step(calls.get(monitor._model), self._gradient_scale)
+        return {f"normkit/{name}": value for name, value in numbers.items()}
+
+    # The events of transformers' Trainer.
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        def clipped(norm: Any, arguments: Any, _: Any) -> None:
+            if norm is not None and float(norm) > arguments[1]:
+                self._gradient_scale = arguments[1] / float(norm)
+
+        self._watch(state.global_step)
+        if self._monitor.due:  # no event lies between backward and the clipping
+            accelerator = self._trainer.accelerator
+            self.hooks.enter_context(_after_method(accelerator, "clip_grad_norm_", clipped))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._numbers = self._measure()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._numbers:
+            wanted = control.should_log  # any log call clears it, and the loss would go unlogged
+            self._trainer.log(self._numbers)
+            control.should_log, self._numbers = wanted, {}
+
+    # The events of Lightning's.
+
+    def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
+        self._watch(trainer.global_step // len(trainer.optimizers))
+        self._measured = False
+
+    def on_before_optimizer_step(self, trainer: Any, model: nn.Module, optimizer: Any) -> None:
+        if self._measured:  # of several optimizers, the first has been here
+            return
+        self._measured = True
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler and self._monitor.due and getattr(optimizer, "_step_supports_amp_scaling", False):
+            self._gradient_scale = scaler.get_scale()  # a fused optimizer unscales as it steps
+        numbers = self._measure()
+        for logger in trainer.loggers if numbers else ():
+            logger.log_metrics(numbers, step=trainer.global_step)
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self.hooks.close()
+
+
+@contextlib.contextmanager
+def _after_method(owner: object, name: str, listener: Callable[..., None]) -> Iterator[None]:
+    """For a while, call ``listener(result, args, kwargs)`` after each call of a method."""
+    method, was_own = getattr(owner, name), name in vars(owner)
+
+    @functools.wraps(method)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        listener(result, args, kwargs)
+        return result
+
+    setattr(owner, name, watched)
+    try:
+        yield
+    finally:
+        setattr(owner, name, method) if was_own else delattr(owner, name)
 
 
 def _numbers(diagnosis: Diagnosis) -> dict[str, float]:
@@ -131,6 +247,7 @@ def _numbers(diagnosis: Diagnosis) -> dict[str, float]:
     overall = {
         "findings": len(diagnosis.findings),
         "non_finite": diagnosis.first_non_finite is not None,
+        "non_finite_gradients": not math.isfinite(diagnosis.gradient_norm or 0),
         "massive_activations": len(diagnosis.massive_activations),
         "outlier_channels": len({row["channel"] for row in diagnosis.outlier_channels}),
         "float16_headroom": min(values([*norms, *stream], "float16_headroom"), default=None),

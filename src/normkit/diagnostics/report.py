@@ -1,20 +1,17 @@
-"""A diagnosis as tables, for a terminal and for a page."""
-
-from __future__ import annotations
+"""A diagnosis as tables and plots, for a terminal and for a page."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.checks import Finding
+from normkit.diagnostics.measurement import Records
+from normkit.diagnostics.statistics import Row
 from normkit.diagnostics.structure.placement import PLACEMENTS
 from normkit.report import page
 from normkit.report.table import Table
-
-if TYPE_CHECKING:
-    from normkit.diagnostics.result import Diagnosis
-    from normkit.report.terminal import Section
+from normkit.report.terminal import Section
 
 _BLOCK_COLUMNS = {
     "name": "Block",
@@ -29,8 +26,9 @@ _BLOCK_COLUMNS = {
     "gradient_norm": "Gradient",
 }
 _LEGEND = (
-    "The stream after each block. No 1st: its variance without the first token. Branch: the "
-    "largest branch over its skip, in rms. Angle: angular distance. Entropy: attention's, in nats."
+    "The residual stream after each block. No 1st: its variance without the first token. Branch: "
+    "the largest branch over its skip connection, in RMS. Angle: angular distance. Entropy: "
+    "attention's, in nats."
 )
 _STREAM_COLUMNS = {
     "site": "Read at",
@@ -54,11 +52,11 @@ _NORM_COLUMNS = {
 _NORM_MEASURES = {
     "variance": "Input variance",
     "float16_headroom": "float16 headroom",
-    "eps_share": "Eps share",
+    "eps_share": "Eps fraction",
     "dead_gains": "Dead gains",
     "running_mean_shift": "Mean shift",
     "running_variance_ratio": "Variance ratio",
-    "time_share": "Time share",
+    "time_share": "Time fraction",
 }
 _PLACE_COLUMNS = {"site": "Read at", "block": "After block"}
 
@@ -83,7 +81,7 @@ def _table(rows: Sequence[Row], columns: Mapping[str, str]) -> Table:
     return Table([columns[key] for key in keys], cells, numeric)
 
 
-def block_rows(diagnosis: Diagnosis) -> list[Row]:
+def block_rows(diagnosis: Records) -> list[Row]:
     """Join each block's record with the stream that leaves it, and its attention."""
 
     def pick(choose: Callable[..., Any], rows: list[Row], index: int, key: str) -> Row:
@@ -100,13 +98,13 @@ def block_rows(diagnosis: Diagnosis) -> list[Row]:
     ]
 
 
-def _depth_table(diagnosis: Diagnosis) -> Table:
+def _depth_table(diagnosis: Records) -> Table:
     if diagnosis.blocks:
         return _table(block_rows(diagnosis), _BLOCK_COLUMNS)
     return _table(diagnosis.stream, _STREAM_COLUMNS)
 
 
-def _alike_norms(diagnosis: Diagnosis) -> Table:
+def _alike_norms(diagnosis: Records) -> Table:
     """One row for all the norms that differ in nothing but their name."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in diagnosis.norms:
@@ -118,7 +116,7 @@ def _alike_norms(diagnosis: Diagnosis) -> Table:
     return _table(rows, {"count": "Count", **_NORM_COLUMNS})
 
 
-def overview(diagnosis: Diagnosis) -> str:
+def overview(diagnosis: Records) -> str:
     kinds = Counter({row["name"]: row["kind"] for row in diagnosis.norms}.values())
     listing = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) or "no norms"
     blocks = _count(len(diagnosis.blocks), "residual block")
@@ -138,9 +136,8 @@ def _count(number: int, singular: str, plural: str = "") -> str:
     return f"{number or 'no'} {singular if number == 1 else plural or singular + 's'}"
 
 
-def sections(diagnosis: Diagnosis) -> list[Section]:
+def sections(diagnosis: Records, findings: list[Finding]) -> list[Section]:
     """Return what a terminal shows. The findings come last, where the eye ends up."""
-    findings = diagnosis.findings
     parts: list[Section] = [f"{diagnosis.model}: {overview(diagnosis)}", *diagnosis.notes]
     parts += [*([_alike_norms(diagnosis)] if diagnosis.norms else []), _depth_table(diagnosis)]
     parts += [_LEGEND, ""] if diagnosis.blocks else []
@@ -151,17 +148,18 @@ def sections(diagnosis: Diagnosis) -> list[Section]:
     return parts
 
 
-def report(diagnosis: Diagnosis) -> tuple[str, list[page.Html]]:
+def report(diagnosis: Records, findings: list[Finding]) -> tuple[str, list[page.Html]]:
     """Return a page's title and parts."""
-    from normkit.diagnostics.figures import curves, figures  # matplotlib is slow to import
-
-    findings = diagnosis.findings
     cards = [page.card(f.summary, [f.evidence, f.advice], f.call) for f in findings]
     reasons = {"why_not_foldable": "Why it does not fold", "why_not_convertible": "Why not to RMS"}
     massive = {
         key: key.capitalize() for key in ("sample", "position", "channel", "value", "median")
     }
-    outliers = {"channel": "Channel", "ratio": "Times the median", "token_share": "Share of tokens"}
+    outliers = {
+        "channel": "Channel",
+        "ratio": "Times the median",
+        "token_share": "Fraction of tokens",
+    }
     entropies = {
         "site": "Attention",
         "block": "Block",
@@ -174,7 +172,7 @@ def report(diagnosis: Diagnosis) -> tuple[str, list[page.Html]]:
     details = {
         "Every norm": (diagnosis.norms, _NORM_COLUMNS | _NORM_MEASURES),
         "Obstacles to rewrites": (obstacles, {"name": "Norm", **reasons}),
-        "The stream after every sum": (diagnosis.stream, _STREAM_COLUMNS),
+        "The residual stream after every sum": (diagnosis.stream, _STREAM_COLUMNS),
         "Massive activations": (diagnosis.massive_activations, _PLACE_COLUMNS | massive),
         "Outlier channels": (diagnosis.outlier_channels, _PLACE_COLUMNS | outliers),
         "Attention": (diagnosis.attention, entropies),
@@ -184,11 +182,11 @@ def report(diagnosis: Diagnosis) -> tuple[str, list[page.Html]]:
         page.heading("Findings"),
         *(cards or [page.paragraph("None.")]),
         page.heading("Plots"),
-        page.figures(figures(diagnosis)),
+        page.figures(_figures(diagnosis)),
         page.heading("Norms"),
         page.table(_alike_norms(diagnosis)),
         page.bullets(f"{name}: {text}" for name, text in PLACEMENTS.items() if name in placements),
-        page.figures(curves(diagnosis), wide=True),
+        page.figures(_curves(diagnosis), wide=True),
         page.heading("By depth"),
         page.table(_depth_table(diagnosis)),
         *([page.bullets([_LEGEND])] if diagnosis.blocks else []),
@@ -200,3 +198,104 @@ def report(diagnosis: Diagnosis) -> tuple[str, list[page.Html]]:
         ),
     ]
     return f"Diagnosis of {diagnosis.model}", parts
+
+
+def _figures(diagnosis: Records) -> dict[str, str]:
+    """Return SVG pictures by caption, leaving out those with nothing to show."""
+    stream, blocks = diagnosis.stream, block_rows(diagnosis)
+    norms = [row for row in diagnosis.norms if row.get("call") is not None]
+    along = "place in the stream" if blocks else "norm"
+    is_sequence = any(row["variance_without_first"] is not None for row in stream)
+    propagation = {
+        "channel_squared_mean": "squared mean",
+        "channel_variance": "variance",
+        "branch_variance": "branch variance",
+    }
+    fluctuations = {
+        "mean_fluctuation": "mean",
+        "variance_fluctuation": "variance",
+        "mean_square_fluctuation": "mean square",
+    }
+    entropies = {"entropy": "all heads", "lowest_head_entropy": "lowest", "uniform_entropy": "even"}
+    drawn = {
+        "The residual stream's variance.": _by_depth(
+            stream, along, "variance", _both("variance"), log_y=True
+        ),
+        "The residual stream's mean.": _by_depth(stream, along, "mean", _both("mean")),
+        "Signal Propagation Plot: each channel's statistics, averaged over the channels.": (
+            None if is_sequence else _by_depth(stream, along, "", propagation, log_y=True)
+        ),
+        "The residual stream's largest and median magnitude. float16 ends at 65,504.": _by_depth(
+            stream, along, "magnitude", {"peak": "largest", "median": "median"}, log_y=True
+        ),
+        "Each branch against the residual stream that it is added to, in RMS.": _by_depth(
+            stream, along, "ratio", {"branch_ratio": "branch / skip"}, log_y=True
+        ),
+        "How far each block turns the residual stream. Near zero, it does little.": _by_depth(
+            blocks, "block", "", {"angular_distance": "angular distance", "influence": "influence"}
+        ),
+        "The gradient of each block's parameters.": _by_depth(
+            blocks, "block", "norm", {"gradient_norm": "gradient"}, log_y=True
+        ),
+        "The entropy of attention's weights, and what even weights would have.": _by_depth(
+            diagnosis.attention, "attention layer", "nats", entropies
+        ),
+        "How much a channel's statistics vary between batches, at each norm's input.": _by_depth(
+            norms, "norm", "relative standard deviation", fluctuations, log_y=True
+        ),
+        "Running statistics against the data, beyond chance. A fit has 0 and 1.": _by_depth(
+            norms,
+            "norm",
+            "",
+            {"running_mean_shift": "mean shift", "running_variance_ratio": "variance ratio"},
+        ),
+    }
+    return {caption: svg for caption, svg in drawn.items() if svg}
+
+
+def _both(key: str) -> dict[str, str]:
+    return {key: "all", f"{key}_without_first": "without the first"}
+
+
+def _by_depth(
+    rows: Sequence[Row],
+    x_label: str,
+    y_label: str,
+    names: Mapping[str, str],
+    *,
+    log_y: bool = False,
+) -> str | None:
+    from normkit.report import plots  # matplotlib is slow to import
+
+    series = {}
+    for key, name in names.items():
+        x: list[int] = []
+        y: list[float] = []
+        for index, row in enumerate(rows):
+            if index and row.get("stream") != rows[index - 1].get("stream"):
+                x, y = [*x, index], [*y, math.nan]  # a gap between an encoder and its decoder
+            value = row.get(key)
+            x.append(index)
+            y.append(value if value is not None and math.isfinite(value) else math.nan)
+        if not all(map(math.isnan, y)):
+            series[name] = plots.Series(x, y)
+    if not series:
+        return None
+    return plots.lines(series, x_label=x_label, y_label=y_label, log_y=log_y, markers=True)
+
+
+def _curves(diagnosis: Records) -> dict[str, str]:
+    """Return one picture of every norm's curve, by its caption."""
+    from normkit.report import plots
+
+    series = {
+        curve["site"] + f" ({curve['call'] + 1})" * bool(curve["call"]): plots.Series(
+            curve["input"], curve["output"]
+        )
+        for curve in diagnosis.curves
+    }
+    caption = (
+        "Each norm's mean output, before gain and bias, against its input. An S shape means that "
+        "it squashes large values, as DyT does. Below each name: the range of input and output."
+    )
+    return {caption: plots.thumbnails(series)} if series else {}

@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 After = Callable[[Any], None]
-# It hears of a call before the call runs, and may return a function that wants the result.
+# It is told of a call before the call runs, and may return a function that wants the result.
 Listener = Callable[[Key, Call], After | None]
 
 _NAMES = {
@@ -61,7 +61,7 @@ class Taps(TorchFunctionMode):
 
     @contextlib.contextmanager
     def attached(self, *, functions: bool = True) -> Iterator[None]:
-        """Without ``functions`` only modules are heard, which costs the model less."""
+        """Without ``functions`` only modules are reported, which costs the model less."""
         modules = [
             (name, module)
             for name, module in self._model.named_modules()

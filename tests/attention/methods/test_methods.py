@@ -176,7 +176,7 @@ def reused(state):
         ("nala", (X[:1], X[:1], X[:1], None, True), {"state": reused(State())}, "another batch"),
         ("relu", (X, X, X, None, True), {"state": reused(State())}, "another function"),
         ("transnormer", (X, X, X), {"slopes": torch.ones(4)}, "is_causal=True"),
-        ("normalized", (X, X, X), {"gain": torch.ones(1)}, "one value a query head"),
+        ("normalized", (X, X, X), {"gain": torch.ones(1)}, "one value per query head"),
         ("log_normal", (X, X, X, None, True), {"query_std": 1.0}, "future tokens"),
         ("regla", (X, X, X), {"gate": X, "refine": X, "attn_mask": MATRIX}, "recurrence"),
         ("soft", (X, X[..., :2, :], X[..., :2, :]), {}, "queries are its keys"),

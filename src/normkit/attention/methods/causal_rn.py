@@ -63,8 +63,8 @@ def _sum_over_pairs(q: Tensor, k: Tensor, mask: Tensor, eps: float) -> Tensor:
     """Return ``sum_j exp(N(q_i + k_j))`` for centred ``q`` and ``k``, a few queries at a time."""
 
     def piece(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
-        deviation = root(squared_distances(q, -k) / q.size(-1)) + eps
-        factor = divide(torch.ones_like(deviation), deviation).unsqueeze(-1)
+        std = root(squared_distances(q, -k) / q.size(-1)) + eps
+        factor = divide(torch.ones_like(std), std).unsqueeze(-1)
         pairs = ((q.unsqueeze(-2) + k.unsqueeze(-3)) * factor).exp_()
         return (mask.to(q.dtype).unsqueeze(-2) @ pairs).squeeze(-2)
 

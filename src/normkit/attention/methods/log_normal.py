@@ -94,15 +94,15 @@ def _std(x: Tensor, seen: Tensor | None) -> Tensor:
     return (centred.square().sum() / (count - 1).clamp_min(1)).sqrt()
 
 
-def _given(name: str, deviation: float | Tensor, call: Call) -> Tensor:
-    if isinstance(deviation, Tensor):
-        check_shape("log_normal_attention", name, deviation, (), "or as a number")
-        return deviation.detach().to(call.dtype)
-    return call.query.new_full((), check_float(name, deviation, above=0), dtype=call.dtype)
+def _given(name: str, std: float | Tensor, call: Call) -> Tensor:
+    if isinstance(std, Tensor):
+        check_shape("log_normal_attention", name, std, (), "or as a number")
+        return std.detach().to(call.dtype)
+    return call.query.new_full((), check_float(name, std, above=0), dtype=call.dtype)
 
 
 def _log_weights(q: Tensor, k: Tensor) -> Tensor:
-    """Return ``log sum_d exp(q_id + k_jd)``, less a constant a query.
+    """Return ``log sum_d exp(q_id + k_jd)``, less a constant per query.
 
     A query and a key may peak in different channels, so the products need float64's range.
     """

@@ -15,7 +15,7 @@ from normkit.weights import UnitLinear
 class SphericalAttention(MultiHeadAttention):
     """Softmax attention with unit weight vectors, for the ``ngpt`` placement.
 
-    After the rotation each head's query and key get unit length and one learned scale a channel.
+    After the rotation each head's query and key get unit length and one learned scale per channel.
     The scores are multiplied by ``sqrt(head_dim)``, as a cosine's variance is ``1 / head_dim``.
 
     Example:

@@ -63,8 +63,8 @@ def regla_attention(
     check_shape(owner, "gate", gate, tuple(query.shape), "like the query")
     check_shape(owner, "refine", refine, tuple(query.shape), "like the query")
     normalize, eps = check_bool("normalize", normalize), check_float("eps", eps, above=0)
-    deviation = math.e * math.sqrt(query.size(-1) * (math.e**2 - 1))
-    factor = 1 / deviation if scale is None else check_float("scale", scale)
+    std = math.e * math.sqrt(query.size(-1) * (math.e**2 - 1))
+    factor = 1 / std if scale is None else check_float("scale", scale)
 
     def formula(visible: Causal, q: Tensor, k: Tensor, v: Tensor, g: Tensor, r: Tensor) -> Tensor:
         g, r = g.to(q.dtype), r.to(q.dtype)

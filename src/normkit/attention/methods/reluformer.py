@@ -62,8 +62,8 @@ def relu_attention(
 
 def _regularizer(weights: Tensor, count: Tensor) -> Tensor:
     total = weights.sum(-1, keepdim=True)
-    shares = divide(weights, total)
-    entropy = -(shares * _log(shares)).sum(-1, keepdim=True)
+    fractions = divide(weights, total)
+    entropy = -(fractions * _log(fractions)).sum(-1, keepdim=True)
     penalties = _log(total).abs() + (entropy - 0.7 * count.log()).relu()
     return penalties.sum() / total.count_nonzero().clamp_min(1)
 

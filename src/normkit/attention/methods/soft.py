@@ -29,7 +29,7 @@ def soft_attention(
 ) -> Tensor:
     """Weigh by a Gaussian kernel between queries, in low rank through landmarks.
 
-    ``key`` holds the landmarks, and ``value`` has a row a query. It is
+    ``key`` holds the landmarks, and ``value`` has a row per query. It is
     ``P (A + ridge I)⁻¹ Pᵀ value``, with ``P = g(scale * query, key)``, ``A = g(key, key)`` and
     ``g(x, y) = exp(-‖x - y‖² / 2)``. Rows do not sum to one, and there is no causal form.
 

@@ -125,8 +125,8 @@ class TNLCore(Core):
 
     def forward(self, heads: Heads) -> Tensor:
         q, k, v = (nn.functional.silu(x) for x in (heads.query, heads.key, heads.value))
-        wide = torch.promote_types(q.dtype, torch.float32)
-        slopes = q.new_tensor(self.slopes, dtype=wide) if self.is_causal else None
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        slopes = q.new_tensor(self.slopes, dtype=dtype) if self.is_causal else None
         theta = None if self.theta is None else self.theta.view(q.size(-3), -1)
         y = self.attend(heads, q, k, v, slopes=slopes, theta=theta)
         return merge(y) * self.gate(heads.x).sigmoid()

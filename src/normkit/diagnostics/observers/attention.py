@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.statistics.signal import Row
-from normkit.diagnostics.statistics.sums import Array, to_array
-from normkit.diagnostics.statistics.tokens import Grid
+from normkit.diagnostics.statistics import Array, Grid, Row, to_array
 from normkit.diagnostics.structure.anatomy import Spot
 from normkit.diagnostics.taps import After, Call
 
 # A sample of the queries keeps the cost linear in the length.
-_QUERIES_A_BATCH, _FEWEST_A_SEQUENCE = 128, 8
+_QUERIES_PER_BATCH, _MIN_PER_SEQUENCE = 128, 8
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
@@ -28,7 +26,7 @@ class AttentionObserver:
         self._entropy: Array = np.zeros(1)
         self._uniform = self._queries = 0.0
 
-    def hear(self, call: Call, batch: Batch) -> After | None:
+    def on_call(self, call: Call, batch: Batch) -> After | None:
         if call.function is nn.functional.scaled_dot_product_attention:
             self._add_fused(dict(zip(_SDPA, call.args, strict=False)) | call.kwargs, batch)
         elif call.function is nn.functional.multi_head_attention_forward:
@@ -70,7 +68,7 @@ class AttentionObserver:
             mask = self._choose(mask, batch)[0]
             is_flag = given["attn_mask"].dtype == torch.bool
             scores = scores.masked_fill_(mask == 0, -math.inf) if is_flag else scores + mask
-        # A mask is -inf, or the lowest number of some type.
+        # A mask is -inf, or the lowest number of some dtype.
         self._add(scores.softmax(-1), (scores > torch.finfo(torch.float16).min).sum(-1), counted)
 
     def _add(self, weights: Tensor, visible: Tensor, counted: Array) -> None:
@@ -96,7 +94,7 @@ class AttentionObserver:
 @functools.lru_cache(maxsize=2)  # all layers of an encoder, or a decoder, share a grid
 def _spread_queries(grid: Grid) -> tuple[Tensor, Array]:
     """Return positions that are evenly spread over each sample's real ones, and which to count."""
-    most = max(_FEWEST_A_SEQUENCE, _QUERIES_A_BATCH // len(grid.counts))
+    most = max(_MIN_PER_SEQUENCE, _QUERIES_PER_BATCH // len(grid.counts))
     counts, slots = grid.counts[:, None], np.arange(min(most, grid.counts.max()))
     ranks = np.where(counts > most, (2 * slots + 1) * counts // (2 * most), slots)
     real_first = np.argsort(~grid.real, axis=1, kind="stable")

@@ -7,17 +7,15 @@ from torch import Tensor, nn
 
 from normkit._model.detect.sites import Site
 from normkit._model.detect.spec import member
-from normkit.diagnostics.statistics.signal import Moments, Row
-from normkit.diagnostics.statistics.sums import Array, to_vector
-from normkit.diagnostics.statistics.tokens import Tokens
+from normkit.diagnostics.statistics import Array, Moments, Row, Tokens, to_vector
 from normkit.nn.vision.base import ChannelsFirst
 
 _STANDARD_ERRORS = 3  # of a difference from the running statistics are put down to chance
-_FEWEST_VALUES = 16
+_MIN_VALUES = 16
 
 
 class Fluctuation:
-    """The deviation from batch to batch of each channel's mean, variance and mean square.
+    """The standard deviation from batch to batch of each channel's mean, variance and mean square.
 
     PowerNorm (arXiv 2003.07845) and Unified Normalization (arXiv 2208.01313) answer to it. Samples
     are drawn independently, so their scatter within the batches gives it, even from one batch. For
@@ -59,7 +57,7 @@ class Fluctuation:
         return np.sqrt(squares * self._samples / (self._samples - 1)) / moments.count
 
     def summary(self, moments: Moments) -> Row:
-        """For one batch, in the median channel: the mean's in deviations, the others' relative."""
+        """For one batch, in the median channel: the mean's in units of the std, others relative."""
         names = ("mean_fluctuation", "variance_fluctuation", "mean_square_fluctuation")
         errors, alive = self.errors(moments), moments.variance > 0 if moments.count else None
         if errors is None or alive is None or not alive.any():
@@ -106,12 +104,12 @@ def _running(mean: Tensor | None, variance: Tensor, centred: bool) -> Running | 
     return Running(None if mean is None else to_vector(mean), to_vector(variance), fresh, centred)
 
 
-def misfit(mean: Array, variance: Array, errors: Array | None, count: float) -> Row:
+def mismatch(mean: Array, variance: Array, errors: Array | None, count: float) -> Row:
     """Judge the data's statistics, given in the units that the running ones make of them.
 
     They would be 0 and 1. The result is for the median channel, less what chance explains.
     """
-    if not (np.isfinite(mean).all() and count >= _FEWEST_VALUES and len(mean)):
+    if not (np.isfinite(mean).all() and count >= _MIN_VALUES and len(mean)):
         return {"running_mean_shift": None, "running_variance_ratio": None}
     # One sample cannot show its own scatter; its positions are then taken as independent.
     mean_error, variance_error = (

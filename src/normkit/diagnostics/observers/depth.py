@@ -9,9 +9,17 @@ from torch import Tensor
 from normkit._model.inputs import tensors_in
 from normkit.diagnostics.batch import Batch
 from normkit.diagnostics.observers.outliers import Outliers
-from normkit.diagnostics.statistics.signal import Mean, Moments, Peak, Row, Signal, ratio
-from normkit.diagnostics.statistics.sums import Array, to_array
-from normkit.diagnostics.statistics.tokens import Tokens
+from normkit.diagnostics.statistics import (
+    Array,
+    Mean,
+    Moments,
+    Peak,
+    Row,
+    Signal,
+    Tokens,
+    ratio,
+    to_array,
+)
 from normkit.diagnostics.structure.anatomy import Stage, Sum
 from normkit.diagnostics.taps import After, Call, terms
 
@@ -41,7 +49,7 @@ class BranchObserver:
             self._moments.add(*branch.moments)
         return skip
 
-    def hear_scaling(self, call: Call, batch: Batch) -> None:
+    def on_scaling(self, call: Call, batch: Batch) -> None:
         """A Signal Propagation Plot takes the branch before any factor."""
         unscaled = max(tensors_in(call.args), key=Tensor.numel)
         self._moments.add(*self.tokens(unscaled, batch).moments)
@@ -76,7 +84,7 @@ class BlockObserver:
         self._entering: tuple[Tensor, Array] | None = None  # with each token's sum of squares
         self._latest: Tensor | None = None
 
-    def hear_sum(self, index: int, call: Call, batch: Batch) -> After:
+    def on_sum(self, index: int, call: Call, batch: Batch) -> After:
         skip, total = self.branches[index].add(call, batch), self.stage.sums[index]
         if index == 0:
             self._entering = skip.values.clone(), skip.by_token.squares
@@ -88,7 +96,7 @@ class BlockObserver:
 
         return after
 
-    def hear_exit(self, call: Call, batch: Batch) -> After:
+    def on_exit(self, call: Call, batch: Batch) -> After:
         def after(output: Any) -> None:
             entering, latest = self._entering, self._latest
             self._entering = self._latest = None

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from normkit._model.hooks import around_forward
 from normkit._model.inputs import tensors_in
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.statistics import Row
 
 
-def is_spoilt(tensor: Tensor, batch: Batch) -> bool:
+def has_non_finite(tensor: Tensor, batch: Batch) -> bool:
     """Whether a real position holds NaN or +inf. Alone, -inf is most likely a mask."""
     if not tensor.is_floating_point() or not tensor.numel() or tensor.is_nested:
         return False
@@ -29,14 +29,14 @@ def is_spoilt(tensor: Tensor, batch: Batch) -> bool:
 
 def first_bad_layer(model: nn.Module, batch: Batch, *, training: bool) -> Row | None:
     """Run the batch again, watching every module, and say where the first such value appears."""
-    if names := [name for name, tensor in batch.tensors.items() if is_spoilt(tensor, batch)]:
+    if names := [name for name, tensor in batch.tensors.items() if has_non_finite(tensor, batch)]:
         return {"layer": "", "cause": "input", "tensor": names[0]}
     found: list[Row] = []
     running = [""]
 
     def check(layer: str, values: Any) -> None:
-        if not found and any(is_spoilt(tensor, batch) for tensor in tensors_in(values)):
-            weight = _spoilt_weight(model.get_submodule(layer))
+        if not found and any(has_non_finite(tensor, batch) for tensor in tensors_in(values)):
+            weight = _non_finite_weight(model.get_submodule(layer))
             cause = "weights" if weight else "computed"
             found.append({"layer": layer, "cause": cause, "tensor": weight})
 
@@ -60,7 +60,7 @@ def first_bad_layer(model: nn.Module, batch: Batch, *, training: bool) -> Row | 
     return next(iter(found), None)
 
 
-def _spoilt_weight(module: nn.Module) -> str | None:
+def _non_finite_weight(module: nn.Module) -> str | None:
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     real = ((name, t) for name, t in own if t.is_floating_point() and not t.is_meta and t.numel())
     return next((name for name, tensor in real if not tensor.amax() < math.inf), None)

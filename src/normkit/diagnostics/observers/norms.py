@@ -4,33 +4,46 @@ import math
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from normkit._model.detect.sites import Site
+from normkit._model.detect.standin import attempt, stand_in
 from normkit._model.inputs import tensors_in
+from normkit._model.state import evaluating
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.observers import curve
 from normkit.diagnostics.observers.batch_statistics import (
     Fluctuation,
-    misfit,
+    mismatch,
     running_statistics,
     statistics_holder,
 )
-from normkit.diagnostics.observers.float16 import FLOAT16_MAX
 from normkit.diagnostics.observers.outliers import Outliers
-from normkit.diagnostics.statistics.signal import Mean, Moments, Peak, Row, Signal, ratio
-from normkit.diagnostics.statistics.sums import Array, to_vector
-from normkit.diagnostics.statistics.tokens import Tokens
+from normkit.diagnostics.statistics import (
+    FLOAT16_MAX,
+    Array,
+    Index,
+    Mean,
+    Moments,
+    Peak,
+    Row,
+    Signal,
+    Tokens,
+    ratio,
+    to_vector,
+)
 from normkit.diagnostics.structure.anatomy import NormCall, first_tensor
 from normkit.diagnostics.taps import After, Call
 
 _DEAD = 1e-3  # of the root mean square of a norm's gains
+_SAMPLED_VALUES, _MIN_TOKENS = 1 << 11, 4
+_DROPPED_BITS = 22
 
 
 class NormObserver:
     def __init__(self, call: NormCall, outliers: Outliers | None, *, training: bool) -> None:
         self.call, self.site, self.outliers = call, call.site, outliers
-        self.input, self.curve = Signal(), curve.Curve()
+        self.input, self.curve = Signal(), Curve()
         self._output_peak, self._output = Peak(), Moments()
         self._fluctuation, self._eps_share = Fluctuation(), Mean()
         self._running = running_statistics(self.site)
@@ -40,7 +53,7 @@ class NormObserver:
         frozen = bool(self.site.behaviour and self.site.behaviour.frozen)
         self._uses_running = self._running is not None and (frozen or not training)
 
-    def hear(self, call: Call, batch: Batch) -> After | None:
+    def on_call(self, call: Call, batch: Batch) -> After | None:
         x, spot = first_tensor(call), self.call.spot
         if x is None or not x.is_floating_point() or not x.numel() or x.dim() < len(spot.axes):
             return None
@@ -53,7 +66,7 @@ class NormObserver:
             self.outliers.add(tokens)
         if self.site.eps is not None and (statistic := self._statistic(tokens)) is not None:
             self._eps_share.add(self.site.eps / (statistic + self.site.eps))
-        chosen = curve.sampled(tokens)
+        chosen = _curve_tokens(tokens)
         before = tokens.rows(*chosen)  # now, since the norm may work in place
 
         def after(output: Any) -> None:
@@ -107,14 +120,14 @@ class NormObserver:
             errors = None if errors is None else errors[:2] / [np.sqrt(unit), unit]
             offset = 0 * data.mean if running.mean is None else data.mean - running.mean
             shift = offset / np.sqrt(unit)
-            return misfit(shift, (data.variance + eps) / unit, errors, data.count)
+            return mismatch(shift, (data.variance + eps) / unit, errors, data.count)
         # Such a layer may rescale each token first, so the mean square is read off its output.
         alive, output = np.broadcast_to(self._alive, data.mean.shape), self._output
         squares = (output.variance + (output.mean - self._bias) ** 2) / self._gain**2
         squares = (squares + eps / (running.variance + eps))[alive]
         if errors is not None:
             errors = np.array([0 * squares, squares * (errors[2] / data.mean_square)[alive]])
-        return misfit(0 * squares, squares, errors, data.count)
+        return mismatch(0 * squares, squares, errors, data.count)
 
     def row(self) -> Row:
         signal, running = self.input.summary(), self._running
@@ -159,3 +172,60 @@ def _gain_and_bias(site: Site) -> tuple[Array, Array]:
     )
     offset = site.behaviour.zero_centered if site.behaviour else False
     return np.ones(1) if gain is None else gain + offset, np.zeros(1) if bias is None else bias
+
+
+def _curve_tokens(tokens: Tokens) -> tuple[Index, Index]:
+    """Choose a few real tokens, and the one with the largest value, where the curve bends."""
+    samples, positions = tokens.grid.spread(max(_MIN_TOKENS, _SAMPLED_VALUES // tokens.width))
+    if tokens.is_feature_map:  # its norms work by channel, and finding that token is not free
+        return samples, positions
+    sample, position = divmod(tokens.peaks.argmax(), tokens.peaks.shape[1])
+    return np.append(samples, sample), np.append(positions, position)
+
+
+class Curve:
+    """A norm's output against its input: the S shape that DyT imitates.
+
+    It keeps the means of both within fixed bins of the input, two per octave.
+    """
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((3, 1 << (32 - _DROPPED_BITS)))
+
+    def add(self, x: Array, y: Array) -> None:
+        x, y = x.ravel(), y.ravel()
+        if not (sound := np.isfinite(x + y)).all():
+            x, y = x[sound], y[sound]
+        # A float32's exponent and first digit, which is far cheaper than a logarithm.
+        bins = (x.astype(np.float32).view(np.uint32) >> _DROPPED_BITS).astype(np.intp)
+        for sums, weights in zip(self._sums, (None, x, y), strict=True):
+            sums += np.bincount(bins, weights, len(sums))
+
+    def points(self) -> dict[str, list[float]]:
+        sums = self._sums[:, self._sums[0] > 0]
+        # The many narrow bins around zero hold few values each, and would show only noise.
+        small = np.abs(sums[1]) * sums[0].sum() < sums[0] * np.abs(sums[1]).sum() / 8
+        if small.any():
+            sums = np.column_stack([sums[:, ~small], sums[:, small].sum(1)])
+        counts, x, y = sums
+        order = np.argsort(x / counts)
+        # Four digits are plenty for a plot, and curves are most of a diagnosis's size.
+        return {
+            name: [float(f"{value:.4g}") for value in (total / counts)[order]]
+            for name, total in (("input", x), ("output", y))
+        }
+
+
+def squares_overflow(site: Site, peak: float | None) -> bool:
+    """Whether a float16 copy of a norm goes wrong on a value that float16 itself still holds."""
+    behaviour = site.behaviour
+    if not behaviour or not behaviour.rounding or peak is None or not peak**2 > FLOAT16_MAX:
+        return False
+    with evaluating(nn.Module()), torch.autocast("cpu", enabled=False):
+        x = torch.randn(behaviour.input_shape(max(behaviour.ranks), batch=1), device="cpu").half()
+        x.view(-1)[0] = min(peak, FLOAT16_MAX / 2)
+        half = attempt(stand_in(site.module, torch.float16), x)
+        single = attempt(stand_in(site.module, torch.float32), x.float())
+    if half is None or single is None:
+        return False
+    return not (half - single).abs().max() <= 0.05 * single.abs().max()

@@ -1,4 +1,4 @@
-"""Values that tower over a stream: massive activations at a few tokens, and outlier channels."""
+"""Outliers in the residual stream: massive activations at a few tokens, and outlier channels."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normkit._options import check_float
-from normkit.diagnostics.statistics.signal import Mean, Row
-from normkit.diagnostics.statistics.sums import Array
-from normkit.diagnostics.statistics.tokens import Tokens
+from normkit.diagnostics.statistics import Array, Mean, Row, Tokens
 
-_MOST_RECORDS = 16  # for each place in the stream
-_SAMPLED_VALUES, _FEWEST_TOKENS = 1 << 12, 16
+_MAX_RECORDS = 16  # for each place in the stream
+_SAMPLED_VALUES, _MIN_TOKENS = 1 << 12, 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Outliers:
         self.median = Mean()
 
     def add(self, tokens: Tokens) -> None:
-        count = max(_FEWEST_TOKENS, _SAMPLED_VALUES // tokens.width)
+        count = max(_MIN_TOKENS, _SAMPLED_VALUES // tokens.width)
         magnitudes = np.abs(tokens.rows(*tokens.grid.spread(count)))
         median = _lower_median(magnitudes.astype(np.float32))
         self.median.add(np.array(median))
@@ -73,7 +71,7 @@ class Outliers:
         rows = np.flatnonzero(tokens.peaks[sample, positions] > floor)
         among, channels = np.nonzero(magnitudes[rows] > floor)
         rows = rows[among]
-        for index in np.argsort(-magnitudes[rows, channels])[:_MOST_RECORDS]:
+        for index in np.argsort(-magnitudes[rows, channels])[:_MAX_RECORDS]:
             row, channel = rows[index], int(channels[index])
             position, value = int(positions[row]), float(values[row, channel])
             known = self._massive.get((position, channel))
@@ -94,18 +92,18 @@ class Outliers:
 
     def massive(self) -> list[Row]:
         """Return the largest, with each pair of a position and a channel once."""
-        return sorted(self._massive.values(), key=lambda row: -abs(row["value"]))[:_MOST_RECORDS]
+        return sorted(self._massive.values(), key=lambda row: -abs(row["value"]))[:_MAX_RECORDS]
 
     def channels(self) -> list[Row]:
         count = self._tokens_sampled
-        found = np.flatnonzero((2 * self._large > count) & (2 * count >= _FEWEST_TOKENS))
+        found = np.flatnonzero((2 * self._large > count) & (2 * count >= _MIN_TOKENS))
         return [
             {
                 "channel": int(channel),
                 "ratio": float(self._magnitude[channel] / count),
                 "token_share": float(self._large[channel] / count),
             }
-            for channel in sorted(found, key=lambda c: -self._magnitude[c])[:_MOST_RECORDS]
+            for channel in sorted(found, key=lambda c: -self._magnitude[c])[:_MAX_RECORDS]
         ]
 
 

@@ -1,7 +1,7 @@
 """What to measure in a model, and where: its norms, streams, blocks and attention."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from normkit._model.detect.sites import HAS_LAYERS, Site, within
 from normkit._model.trace.graph import Graph, Node, Ref
 from normkit._model.trace.recording import record
 from normkit.diagnostics.batch import Batch
-from normkit.diagnostics.observers.gradients import reported_loss
 from normkit.diagnostics.structure.flow import Flow
 from normkit.diagnostics.structure.placement import is_product_of_signals, place, stream_read_by
 from normkit.diagnostics.structure.residuals import Block, Residual, find_blocks, find_residuals
@@ -181,6 +180,17 @@ class Anatomy:
                 break
         spot = self._spot(flow, residual.node, (residual.axis,))
         return Sum(spot, residual.skip_first, scaling, self._readers.get(residual.node, unread))
+
+
+def reported_loss(output: Any) -> Tensor | None:
+    """Return the loss in a model's output: a lone number, the first of a tuple, or ``loss``."""
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    output = getattr(output, "loss", output)
+    is_number = isinstance(output, Tensor) and output.is_floating_point() and not output.dim()
+    return output if is_number else None
 
 
 def absence_of_norms(model: nn.Module, sites: list[Site]) -> str:

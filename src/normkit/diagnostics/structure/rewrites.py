@@ -6,7 +6,7 @@ from collections.abc import Callable
 from normkit._model.state import evaluating
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
-from normkit.diagnostics.statistics.signal import Row
+from normkit.diagnostics.statistics import Row
 from normkit.rewrite import centring
 from normkit.rewrite.changes import Changes
 from normkit.rewrite.fold import fold_sites

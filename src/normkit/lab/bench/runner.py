@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import torch
 
+from normkit._model.state import synchronize
 from normkit._options import check_int
 from normkit.errors import OptionError, unknown
 from normkit.lab.bench.cases import CASES, case_named
@@ -57,7 +58,7 @@ def bench(
     setups, names = _plan(layers, shapes, dtypes, passes), _listed("rival", rivals, RIVALS)
     check_int("rounds", rounds, at_least=2)
     place = usable_device(device)
-    wait = functools.partial(torch.get_device_module(place).synchronize, place)
+    wait = functools.partial(synchronize, place)
     notices: dict[str, None] = {}
 
     def timing(setup: Setup) -> Timing:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import normkit
-from normkit.diagnostics.statistics.tokens import Grid, Tokens
+from normkit.diagnostics.statistics import Grid, Tokens
 
 
 @pytest.fixture

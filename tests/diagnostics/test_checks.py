@@ -1,6 +1,7 @@
 """Each finding, on a model with that fault planted and on the same model without it."""
 
 import itertools
+import sys
 import types
 
 import pytest
@@ -9,9 +10,8 @@ from support.diagnostics import WIDTH, Transformer, diagnose, ids, mean_square, 
 from torch import nn
 
 import normkit
-from normkit.diagnostics import result
-from normkit.diagnostics.observers import timing
 from normkit.lab.models import reference
+from normkit.diagnostics import checks
 
 FAULTS = {}
 
@@ -141,7 +141,7 @@ def test_a_planted_fault_is_the_first_finding_and_its_call_runs(kind, follow):
 
 def test_every_rule_is_tested_here():
     apart = {"running_statistics", "float16_squares", "slow_norms"}
-    assert {rule.__name__ for rule in result._RULES} == FAULTS.keys() | apart
+    assert {rule.__name__ for rule in checks.CHECKS} == FAULTS.keys() | apart
 
 
 def test_a_lower_eps_cures_its_finding(follow):
@@ -196,7 +196,7 @@ def test_the_share_of_time_by_a_clock_that_the_layers_wind(
 
     readings = itertools.count()
     fake = types.SimpleNamespace(perf_counter=lambda: clock[0] + next(readings))
-    monkeypatch.setattr(timing, "time", fake)
+    monkeypatch.setattr(sys.modules["normkit.diagnostics.diagnose"], "time", fake)
     model, x = nn.Sequential(Slow(8, 8), nn.RMSNorm(8)), torch.randn(4, 8)
     result = diagnose(model, x)
     assert result.time == {

@@ -5,16 +5,20 @@ import copy
 import gc
 import importlib
 import random
+import subprocess
+import sys
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from support.diagnostics import Transformer, diagnose, ids, mean_square, resnet
+from support.diagnostics import Transformer, diagnose, ids, mean_square, padded, resnet
+from support.mps import imitated_mps
 from support.rewrite import snapshot
 from torch import nn
 
 import normkit
+from normkit._model.state import synchronize
 
 
 class Restless(nn.Module):
@@ -75,6 +79,47 @@ def test_under_autocast():
     expected = nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
     assert inside.gradient_norm == pytest.approx(expected, rel=1e-5)
     assert 0 < inside.attention[0]["entropy"] < inside.attention[0]["uniform_entropy"]
+
+
+def foldable():
+    return nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), resnet()[1], nn.Conv2d(6, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("build", "example"), [(Transformer, padded), (foldable, lambda: torch.randn(4, 3, 6, 6))]
+)
+def test_on_a_device_without_float64(build, example):
+    model, batch = build(), example()
+    expected = diagnose(model, batch, loss=mean_square)
+    with imitated_mps() as device:
+        actual = diagnose(model.to(device), batch, loss=mean_square)
+        assert torch.mps.synchronize.call_count >= 2 * len(actual.norms)
+    for table in ("stream", "blocks", "attention"):
+        assert getattr(actual, table) == [pytest.approx(r, 1e-3) for r in getattr(expected, table)]
+    for key in ("foldable", "convertible"):
+        assert [row[key] for row in actual.norms] == [row[key] for row in expected.norms]
+
+
+def test_it_waits_for_the_models_device_and_not_the_current_one(monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    synchronize(torch.device("cuda", 1)), synchronize(torch.device("cpu"))
+    assert waited == [torch.device("cuda", 1)]
+
+
+@pytest.mark.slow
+def test_a_group_norm_on_frozen_channels_last_input_does_not_crash_torch():
+    code = """if True:
+        import normkit, torch
+        from torch import nn
+        model = nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+        x = torch.rand(2, 6, 6, 8).permute(0, 3, 1, 2)
+        diagnosis = normkit.diagnose(model, x, loss=lambda y, _: y.sum(), progress=False)
+        model(x.contiguous()).sum().backward()
+        expected = nn.utils.get_total_norm([p.grad for p in model.parameters()])
+        assert abs(diagnosis.gradient_norm / expected - 1) < 1e-5
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def held_bytes(root):

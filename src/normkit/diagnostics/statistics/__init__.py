@@ -1,1 +1,0 @@
-"""Statistics of activations over any number of batches, without their padding."""
