@@ -10,8 +10,8 @@ from support.diagnostics import WIDTH, Transformer, diagnose, ids, mean_square, 
 from torch import nn
 
 import normkit
-from normkit.lab.models import reference
 from normkit.diagnostics import checks
+from normkit.lab.models import reference
 
 FAULTS = {}
 

@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import sys
 
 import pytest
 import tokenizers
@@ -64,6 +65,45 @@ def test_json_from_a_text_file(command, folders, tmp_path):
     model = transformers.AutoModel.from_pretrained(folders / "text")
     embedded = model.wte.weight[torch.arange(30) % 6 + 1] + model.wpe.weight[torch.arange(30) % 8]
     assert stored["stream"][0]["variance"] == pytest.approx(embedded.var(correction=0).item())
+
+
+TASK = """
+import normkit, torch
+from torch import nn
+
+print("Reading the data")
+rows = torch.arange(96.0).sin().view(3, 8, 4)
+data = [{"features": x, "target": x.sum(1)} for x in rows]
+task = normkit.Task(
+    model=lambda: nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)),
+    train=data[:1],
+    validation=data[::-1],
+    inputs=lambda batch: batch["features"],
+    loss=lambda output, batch: (output[:, 0] - batch["target"]).square().mean(),
+)
+"""
+
+
+def test_a_task(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "diagnosed.py").write_text(TASK)
+    status, printed, _ = command("diagnose --task diagnosed.py:task --batches 1 --training --json")
+    stored, task = json.loads(printed), sys.modules.pop("diagnosed").task
+    assert (status, stored["batches"], stored["training"]) == (0, 1, True)
+    model, batch = task.build(seed=0), task.validation[0]
+    task.loss(model(batch["features"]), batch).backward()
+    expected = nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    assert stored["gradient_norm"] == pytest.approx(expected, 1e-5)
+
+    for arguments, message in [
+        ("", "Give either a model"),
+        ("gpt2 --task diagnosed.py", "Give either a model"),
+        ("--task diagnosed.py --text a.txt", "A task has its own data"),
+        ("--task diagnosed.py:task -o diagnosed.py --overwrite", "part of the input"),
+    ]:
+        status, _, errors = command(f"diagnose {arguments}")
+        assert status != 0
+        assert message in errors
 
 
 def test_images_and_the_built_in_photograph(command, folders, tmp_path):

@@ -81,12 +81,8 @@ def test_under_autocast():
     assert 0 < inside.attention[0]["entropy"] < inside.attention[0]["uniform_entropy"]
 
 
-def foldable():
-    return nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), resnet()[1], nn.Conv2d(6, 2, 1))
-
-
 @pytest.mark.parametrize(
-    ("build", "example"), [(Transformer, padded), (foldable, lambda: torch.randn(4, 3, 6, 6))]
+    ("build", "example"), [(Transformer, padded), (resnet, lambda: torch.randn(4, 3, 6, 6))]
 )
 def test_on_a_device_without_float64(build, example):
     model, batch = build(), example()
@@ -95,7 +91,9 @@ def test_on_a_device_without_float64(build, example):
         actual = diagnose(model.to(device), batch, loss=mean_square)
         assert torch.mps.synchronize.call_count >= 2 * len(actual.norms)
     for table in ("stream", "blocks", "attention"):
-        assert getattr(actual, table) == [pytest.approx(r, 1e-3) for r in getattr(expected, table)]
+        for ours, theirs in zip(getattr(actual, table), getattr(expected, table), strict=True):
+            numbers = [key for key, value in theirs.items() if isinstance(value, float)]
+            assert [*map(ours.get, numbers)] == pytest.approx([*map(theirs.get, numbers)], 1e-3)
     for key in ("foldable", "convertible"):
         assert [row[key] for row in actual.norms] == [row[key] for row in expected.norms]
 

@@ -206,3 +206,27 @@ def test_torchs_own_encoder_with_the_sequence_first():
     assert diagnosis.stream[0]["variance"] == near(x[~padding.T].var(correction=0).item())
     even = (4 * math.log(4) + 2 * math.log(2) + 3 * math.log(3)) / 10
     assert column(diagnosis.attention, "uniform_entropy") == near([even, even])
+
+
+class WithPrefix(nn.Module):
+    """It puts a learned token in front, so the mask is one short of what the norms see."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = Transformer(depth=1)
+
+    def forward(self, input_ids, attention_mask):
+        tensors = input_ids, attention_mask
+        return self.body(*(nn.functional.pad(x, (1, 0), value=1) for x in tensors))
+
+
+def test_padding_stays_out_where_the_mask_does_not_line_up():
+    model, batch = WithPrefix(), padded()
+    longer = {name: nn.functional.pad(x, (1, 0), value=1) for name, x in batch.items()}
+    actual = diagnose(model, batch, loss=mean_square)
+    expected = diagnose(model.body, longer, loss=mean_square)
+    assert (actual.notes, actual.batches) == ([], 1)
+    assert actual.gradient_norm == pytest.approx(expected.gradient_norm, 1e-5)
+    for key in ("variance", "peak", "mean_fluctuation"):
+        assert column(actual.norms, key) == pytest.approx(column(expected.norms, key), 1e-4)
+    assert "padding counts" in diagnose(model, batch, training=True).notes[0]

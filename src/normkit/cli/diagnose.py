@@ -1,17 +1,26 @@
 """``normkit diagnose``."""
 
+import contextlib
+import itertools
 import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from normkit.cli.options import Encoding, Model, Quiet, TrustRemoteCode
+from normkit.cli.options import Encoding, Quiet, TrustRemoteCode
+from normkit.cli.task import TaskOption, load_task
 from normkit.errors import FileError, OptionError
 
 
 def diagnose(
-    model: Model,
+    model: Annotated[
+        str | None, typer.Argument(help="A hub name, or a model's folder. Or give --task.")
+    ] = None,
+    task: TaskOption = None,
     text: Annotated[
         Path | None, typer.Option(help="A text file, plain or gzipped.", readable=False)
     ] = None,
@@ -26,10 +35,13 @@ def diagnose(
         bool, typer.Option("--loss", help="Add gradient norms, of a language model's loss.")
     ] = False,
     float32: Annotated[
-        bool, typer.Option("--float32", help="Run in float32, and not in the stored type.")
+        bool, typer.Option("--float32", help="Run in float32, and not in the stored dtype.")
     ] = False,
-    length: Annotated[int, typer.Option(min=2, help="Tokens a sequence.")] = 128,
-    batch_size: Annotated[int, typer.Option(min=1, help="Sequences or images a batch.")] = 4,
+    training: Annotated[
+        bool, typer.Option("--training", help="Run with dropout and batch statistics.")
+    ] = False,
+    length: Annotated[int, typer.Option(min=2, help="Tokens per sequence.")] = 128,
+    batch_size: Annotated[int, typer.Option(min=1, help="Sequences or images per batch.")] = 4,
     batches: Annotated[int, typer.Option(min=1, help="The most batches to run.")] = 8,
     encoding: Encoding = None,
     quiet: Quiet = False,
@@ -37,31 +49,48 @@ def diagnose(
 ) -> None:
     """Show what a model's norms do to its signal, and what to do about it.
 
-    Without --text or --images, it runs on a small built-in sample.
+    Without --text or --images, it runs on a small built-in sample. With --task, it runs the task's
+    model on its validation batches, and measures the gradients of its loss.
     """
-    if text and images:
-        raise OptionError("Give --text or --images, not both.")
+    if bool(model) == bool(task):
+        raise OptionError("Give either a model, or your own with --task mine.py:task.")
+    if sum(map(bool, (text, images, task))) > 1:
+        raise OptionError(
+            "A task has its own data. Leave out --text and --images."
+            if task
+            else "Give --text or --images, not both."
+        )
     if output:
-        _check_output(output, [Path(model), text, images], overwrite)
+        source = Path(model or str(task).rsplit(":", 1)[0])
+        _check_output(output, [source, text, images], overwrite)
 
     from normkit import _hf, diagnostics
-    from normkit.diagnostics import report
-    from normkit.diagnostics.samples import Limits, batches_for, list_images, load_text
+    from normkit.diagnostics import report, samples
     from normkit.report import terminal
     from normkit.rewrite import serialization
 
-    content = load_text(text, encoding) if text else None
-    paths = list_images(images) if images else None
+    content = samples.load_text(text, encoding) if text else None
+    paths = samples.list_images(images) if images else None
     if not quiet:
-        terminal.say(f"Loading {model}")
-    with _hf.without_progress_bars(quiet):
-        network = serialization.load_any(model, trust_remote_code=trust_remote_code)
-    if float32:
-        network.float()
-    limits = Limits(length, batch_size, batches)
-    data = batches_for(network, content, paths, limits, labels=loss)
-    diagnosis = diagnostics.diagnose(network, data, progress=not quiet)
-    diagnosis.notes += data.notes
+        terminal.say(f"Loading {model or task}")
+    if task:
+        # Whatever the task's code prints must not spoil the JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            own = load_task(task)
+            network = own.build(seed=0)
+            network = network.float() if float32 else network
+            data, task_loss = _task_batches(own, network, batches)
+            diagnosis = diagnostics.diagnose(
+                network, data, loss=task_loss, training=training, progress=not quiet
+            )
+    else:
+        with _hf.without_progress_bars(quiet):
+            network = serialization.load_any(str(model), trust_remote_code=trust_remote_code)
+        network = network.float() if float32 else network
+        limits = samples.Limits(length, batch_size, batches)
+        sample = samples.batches_for(network, content, paths, limits, labels=loss)
+        diagnosis = diagnostics.diagnose(network, sample, training=training, progress=not quiet)
+        diagnosis.notes += sample.notes
 
     if output:
         is_json = output.name.lower().removesuffix(".gz").endswith(".json")
@@ -71,6 +100,23 @@ def diagnose(
     else:
         written = ["", f"Report: {output}"] if output else []
         terminal.show_sections([*report.sections(diagnosis, diagnosis.findings), *written])
+
+
+def _task_batches(task: Any, model: Any, count: int) -> tuple[Iterator[Any], Callable[..., Any]]:
+    """Return a task's first validation batches as calls of the model, and its loss on those."""
+    from normkit._model.batches import as_batches
+    from normkit._model.inputs import Example
+
+    @dataclass(frozen=True)
+    class Call(Example):
+        batch: Any  # with its targets
+
+    def calls() -> Iterator[Call]:
+        for batch in itertools.islice(as_batches(model, task.validation, loss=task.loss), count):
+            call = task.call(model, batch)
+            yield Call(call.args, call.kwargs, batch)
+
+    return calls(), lambda output, call: task.loss(output, call.batch)
 
 
 def _check_output(output: Path, inputs: list[Path | None], overwrite: bool) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from normkit._model.inputs import Example, Signature
 from normkit._model.masks import Padding
@@ -63,6 +64,25 @@ class Batch:
             return (value[:samples, :_FEW_TOKENS] if is_sequence else value[:samples]).contiguous()
 
         return Example(tuple(map(cut, whole.args)), {k: cut(v) for k, v in whole.kwargs.items()})
+
+    def unpadded(self, model: nn.Module) -> list["Batch"]:
+        """Return each sample as a batch without its padding, or nothing if that cannot be done."""
+        mask, whole = self.masks.get(False), self.example
+        two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        if mask is None or mask.all() or two_inputs or self.sequence_first:
+            return []
+        if (mask[:, 1:] > mask[:, :-1]).any():  # cutting would move tokens to other positions
+            return []
+
+        def sample(index: int, length: int) -> Batch:
+            def cut(value: Tensor) -> Tensor:
+                if value.shape[:2] == mask.shape:
+                    return value[index : index + 1, :length]
+                return value[index : index + 1] if value.shape[:1] == mask.shape[:1] else value
+
+            return Batch(model, Example(*tree_map_only(Tensor, cut, (whole.args, whole.kwargs))))
+
+        return [sample(*place) for place in enumerate(mask.sum(1).tolist()) if place[1]]
 
     def grid(self, samples: int, sides: Sequence[int], origins: frozenset[str]) -> Grid:
         """Return the real positions among ``samples`` by ``sides``; tokens run along the first."""

@@ -208,7 +208,7 @@ def uneven_gradients(diagnosis: Records) -> Finding | None:
         "Gradients vanish or explode along the depth, so no one learning rate suits all blocks.",
         f"Their norm is {rows[0]['gradient_norm']:.3g} in {rows[0]['name']!r} and "
         f"{rows[-1]['gradient_norm']:.3g} in {rows[-1]['name']!r}.",
-        "A placement that leaves the skip connections clear, or DeepNorm's scaling, evens them out.",
+        "A placement with no norm on the residual stream, or DeepNorm's scaling, evens them out.",
         'normkit.lab.compare(placements=["post", "pre", "deepnorm"])',
         names([rows[-1], rows[0]]),
     )

@@ -1,5 +1,6 @@
 """Running batches through a model with every observer attached."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -100,6 +101,44 @@ class Measurement:
     def add(self, batch: Batch, loss: Loss | None = None, *, gradients: bool = False) -> None:
         """Run one batch. With ``gradients``, differentiate ``loss`` or else the model's own."""
         batch.sequence_first = self._anatomy.sequence_first
+        samples = self._unpadded(batch)
+        for sample in samples:
+            self._run(sample)
+        if gradients or not samples:
+            self._run(batch, loss, gradients=gradients, observed=not samples)
+        self.batches += 1
+
+    def _unpadded(self, batch: Batch) -> list[Batch]:
+        """Return a batch's samples if only running them one by one can keep its padding out.
+
+        That is so in a model that adds tokens or pools them, where the mask no longer lines up.
+        In training mode it would change the batch statistics.
+        """
+        anatomy = self._anatomy
+        if self.training or anatomy.needs_unpadding is False:
+            return []
+        samples = batch.unpadded(self._model)
+        if samples and anatomy.needs_unpadding is None:
+            anatomy.needs_unpadding = not self._fits([batch]) and self._fits(samples)
+        return samples if anatomy.needs_unpadding else []
+
+    def _fits(self, batches: list[Batch]) -> bool:
+        trial = Measurement(self._model, self._anatomy, Thresholds(), training=False)
+        try:
+            for batch in batches:
+                trial._run(batch)
+        except InputError:  # the model takes only one length, say
+            return False
+        return trial.masks_fit
+
+    def _run(
+        self,
+        batch: Batch,
+        loss: Loss | None = None,
+        *,
+        gradients: bool = False,
+        observed: bool = True,
+    ) -> None:
         taps = Taps(self._model, self._anatomy.by_name, functools.partial(self._on_call, batch))
         example = batch.example.copy()
         with (
@@ -108,7 +147,7 @@ class Measurement:
             np.errstate(all="ignore"),  # NaN is a finding, not a warning
         ):
             try:
-                with taps.attached():
+                with taps.attached() if observed else contextlib.nullcontext():
                     output = self._model(*example.args, **example.kwargs)
             except NormkitError:
                 raise
@@ -121,10 +160,9 @@ class Measurement:
             self._require_same_path(taps)
             if gradients:
                 self._differentiate(output, batch, loss)
-            if self.first_bad is None and self._saw_non_finite(output, batch):
+            if observed and self.first_bad is None and self._saw_non_finite(output, batch):
                 self.first_bad = first_bad_layer(self._model, batch, training=self.training)
-        self.batches += 1
-        self.masks_fit &= batch.masks_fit
+        self.masks_fit &= batch.masks_fit or not observed
 
     def _on_call(self, batch: Batch, key: Key, call: Call) -> After | None:
         if key not in self._callbacks:
@@ -181,7 +219,7 @@ class Measurement:
                 ),
                 "training": self.training,
                 "batches": self.batches,
-                "norms": [norm.row() for norm in self._norms.values()],
+                "norms": [norm.row(self.batches) for norm in self._norms.values()],
                 "stream": list(stream),
                 "blocks": self._block_rows(),
                 "massive_activations": [at | row for at, o in by_place for row in o.massive()],

@@ -19,6 +19,34 @@ from normkit.tables.decoding import Encoding
 from normkit.tables.images import SUFFIXES, open_image, visible_files
 from normkit.tables.text import read_text
 
+MAX_TEXT_BYTES = 1 << 26
+_MAX_CHARACTERS_PER_TOKEN = 32
+_SAMPLE_TEXT = """\
+The ferry left the harbour shortly after seven, when the fog had lifted enough for the pilot to \
+see the second buoy. Most of the passengers stayed below and drank coffee. A woman who repaired \
+clocks for a living stood at the rail, and explained to her nephew why a pendulum runs slow in \
+summer.
+
+"The rod grows longer in the heat," she said. "Not by much, but there are 86,400 seconds in a \
+day."
+
+Bread needs only four things: flour, water, salt and time. Mix 500 grams of flour with 350 of \
+water, wait half an hour, and then add the salt and the yeast. The dough is ready when it has \
+doubled and a finger leaves a dent that fills slowly. Bake it at 230 degrees for forty minutes.
+
+On Tuesday the town council voted, by nine to four, to close the old bridge to cars. Shop owners \
+on the east bank fear that they will lose customers, while the school has asked for the change \
+since 2019. The mayor promised to review the decision after one year, and to publish the traffic \
+counts.
+
+A hash table stores each key in a slot that is computed from the key itself. When two keys want \
+the same slot, one of them moves on to the next free one. Lookups stay fast as long as the table \
+is less than about two thirds full; beyond that, it pays to build a larger table and start again.
+
+Why do leaves turn red in autumn? As the days shorten, a tree breaks down its green pigment and \
+stores the parts for spring. The yellow that remains was there all along, but the red is new.
+"""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -66,9 +94,9 @@ def batches_for(
     one_kind = not {"input_ids", "pixel_values"} <= accepted.keys() or model.can_generate()
     try:
         if takes == "input_ids" and (one_kind or text):
-            return from_text(model, text, limits, labels)
+            return _from_text(model, text, limits, labels)
         if takes == "pixel_values" and (images or (one_kind and not model.can_generate())):
-            return from_images(model, images, limits)
+            return _from_images(model, images, limits)
         why = "There is no built-in sample for this kind of model"
     except NoProcessor as missing:
         if text or images:
@@ -80,40 +108,11 @@ def batches_for(
     return Batches(1, lambda index: example, [note])
 
 
-MAX_TEXT_BYTES = 1 << 26
-_MAX_CHARACTERS_PER_TOKEN = 32
-_SAMPLE_TEXT = """\
-The ferry left the harbour shortly after seven, when the fog had lifted enough for the pilot to \
-see the second buoy. Most of the passengers stayed below and drank coffee. A woman who repaired \
-clocks for a living stood at the rail, and explained to her nephew why a pendulum runs slow in \
-summer.
-
-"The rod grows longer in the heat," she said. "Not by much, but there are 86,400 seconds in a \
-day."
-
-Bread needs only four things: flour, water, salt and time. Mix 500 grams of flour with 350 of \
-water, wait half an hour, and then add the salt and the yeast. The dough is ready when it has \
-doubled and a finger leaves a dent that fills slowly. Bake it at 230 degrees for forty minutes.
-
-On Tuesday the town council voted, by nine to four, to close the old bridge to cars. Shop owners \
-on the east bank fear that they will lose customers, while the school has asked for the change \
-since 2019. The mayor promised to review the decision after one year, and to publish the traffic \
-counts.
-
-A hash table stores each key in a slot that is computed from the key itself. When two keys want \
-the same slot, one of them moves on to the next free one. Lookups stay fast as long as the table \
-is less than about two thirds full; beyond that, it pays to build a larger table and start again.
-
-Why do leaves turn red in autumn? As the days shorten, a tree breaks down its green pigment and \
-stores the parts for spring. The yellow that remains was there all along, but the red is new.
-"""
-
-
 def load_text(path: Path, encoding: Encoding = None) -> str:
     return read_text(path, limit=MAX_TEXT_BYTES, encoding=encoding).strip()
 
 
-def from_text(model: Any, text: str | None, limits: Limits, labels: bool) -> Batches:
+def _from_text(model: Any, text: str | None, limits: Limits, labels: bool) -> Batches:
     """Cut the start of the text into sequences, each with the special tokens that it would get."""
     try:
         tokenizer = _hf.load_tokenizer(model.name_or_path, model.config)
@@ -176,7 +175,7 @@ def list_images(folder: Path) -> list[Path]:
     return visible
 
 
-def from_images(model: Any, paths: Sequence[Path] | None, limits: Limits) -> Batches:
+def _from_images(model: Any, paths: Sequence[Path] | None, limits: Limits) -> Batches:
     try:
         processor = _hf.load_image_processor(model.name_or_path)
     except FileError as error:

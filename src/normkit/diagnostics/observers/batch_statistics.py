@@ -26,7 +26,7 @@ class Fluctuation:
     def __init__(self) -> None:
         self._products: Array = np.zeros((3, 3, 1))  # of a sample's count, sum and sum of squares
         self._origin: Array | None = None  # sums are about it, or a large mean would swamp them
-        self._samples = self._batches = 0
+        self._samples = 0
 
     def add(self, tokens: Tokens) -> None:
         counts, mean, deviations = tokens.moments
@@ -38,7 +38,6 @@ class Fluctuation:
         )
         self._products = self._products + np.einsum("isc,jsc->ijc", sums, sums)
         self._samples += len(tokens.grid.samples)
-        self._batches += 1
 
     def errors(self, moments: Moments) -> Array | None:
         """Return the standard errors of the mean, variance and mean square of all the data."""
@@ -56,14 +55,14 @@ class Fluctuation:
         squares = np.einsum("kic,ijc,kjc->kc", weights, self._products, weights).clip(0)
         return np.sqrt(squares * self._samples / (self._samples - 1)) / moments.count
 
-    def summary(self, moments: Moments) -> Row:
+    def summary(self, moments: Moments, batches: int) -> Row:
         """For one batch, in the median channel: the mean's in units of the std, others relative."""
         names = ("mean_fluctuation", "variance_fluctuation", "mean_square_fluctuation")
         errors, alive = self.errors(moments), moments.variance > 0 if moments.count else None
         if errors is None or alive is None or not alive.any():
             return dict.fromkeys(names)
         units = np.array([np.sqrt(moments.variance), moments.variance, moments.mean_square])
-        medians = np.median((errors / units)[:, alive], 1) * np.sqrt(self._batches)
+        medians = np.median((errors / units)[:, alive], 1) * np.sqrt(batches)
         return dict(zip(names, medians.tolist(), strict=True))
 
 

@@ -129,7 +129,7 @@ class NormObserver:
             errors = np.array([0 * squares, squares * (errors[2] / data.mean_square)[alive]])
         return mismatch(0 * squares, squares, errors, data.count)
 
-    def row(self) -> Row:
+    def row(self, batches: int) -> Row:
         signal, running = self.input.summary(), self._running
         seen = signal["peak"] is not None
         peak = float(np.max([self.input.peak.value, self._output_peak.value]))
@@ -152,7 +152,7 @@ class NormObserver:
             else None,
             "running_statistics": state,
             **self._fit(),
-            **self._fluctuation.summary(self.input.whole),
+            **self._fluctuation.summary(self.input.whole, batches),
         }
 
 

@@ -73,6 +73,7 @@ class Anatomy:
         self.sites = sites
         self.by_name = {site.name: site for site in sites if _is_whole(site, sites)}
         self.reports_loss = self.sequence_first = False
+        self.needs_unpadding: bool | None = None  # known after the first batch with padding
         flow, self._keys = self._record(model, batch, training)
         nodes = {kind: list(self._nodes(kind)) for kind in ("norm", "sum", "attention")}
         names = {node: self._keys[node].name for node in nodes["norm"]}
