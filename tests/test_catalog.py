@@ -16,6 +16,7 @@ from normkit.lab.bench.cases import CASES, case_named
 pytestmark = pytest.mark.usefixtures("own_catalogue")
 
 
+@pytest.mark.slow
 def test_importing_and_asking_for_help_load_neither_torch_nor_numba():
     script = """
         import contextlib, sys, normkit.cli
