@@ -61,6 +61,8 @@ def folder(default_model, own_catalogue, tmp_path, monkeypatch):
         Path(name).symlink_to(default_model)
     for name, smaller in SMALLER.items():
         job = functools.partial(overridden, getattr(normkit.lab, name), smaller)
+        if name in normkit.__all__:
+            monkeypatch.setattr(normkit, name, job)
         monkeypatch.setattr(normkit.lab, name, job)
 
 

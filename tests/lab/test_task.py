@@ -78,12 +78,12 @@ def test_variants_differ_in_their_norms_alone():
 def test_each_rows_line_of_code_gives_its_model():
     task = regression()
     rows = "original,none,dyt:alpha_init=0.3,batchnorm,groupnorm,rmsnorm/revin"
-    result = compare(task, norms=None, variants=rows, where="layernorm", steps=1)
+    result = compare(task, norms=None, variants=rows, where="1", steps=1)
     assert list(result.variants) == rows.split(",")
     for name, variant in result.variants.items():
         names = {"normkit": normkit, "task": task, "model": mlp()}
         exec(variant["apply"], names)
-        assert repr(names["model"]) == repr(task.build(name))
+        assert repr(names["model"]) == repr(task.build(name, where="1"))
 
 
 class Noisy(Dataset):
@@ -188,6 +188,23 @@ def test_an_endless_stream_of_dicts():
     result = compare(task, eval_tokens=24)
     assert result.data["examples"] == {"train": None, "tune": 8, "validation": 16}
     assert "Only the first 24 samples of validation" in str(result)
+
+
+def test_a_dict_whose_keys_the_model_does_not_name():
+    class Whole(nn.Sequential):
+        def forward(self, batch):
+            return super().forward(batch["features"])
+
+    def val_loss(batch, **parts):
+        parts |= dict.fromkeys(("train", "validation", "tune"), [batch] * 3)
+        task = regression(loss=lambda output, _: mse(output, [0, Y]), **parts)
+        return compare(task).runs[0]["val_loss"]
+
+    expected, batch = val_loss([X, Y]), {"label": Y, "features": X}
+    assert val_loss(batch) == val_loss(batch, model=lambda: Whole(*mlp())) == expected
+    with pytest.raises(NormkitError, match="inputs=lambda batch"):
+        val_loss({"future": Y, "past": X})
+    assert val_loss({"future": Y, "past": X}, inputs=lambda batch: batch["past"]) == expected
 
 
 @pytest.mark.parametrize("batch_size", [1, 5, 32])

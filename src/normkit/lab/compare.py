@@ -1,7 +1,6 @@
 """``compare``: check everything, then run what is left, saving after each run."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -137,7 +136,7 @@ def compare(
             if not overwrite:
                 folder.check(settings)
         if task:
-            prepared = prepare_own(task, settings, team)
+            prepared = prepare_own(task, where, settings, team)
         else:
             keep_in = folder.scratch if folder else None
             prepared = prepare_built_in(
@@ -176,7 +175,7 @@ def _subject(
         return None, files
     if files or values.setdefault("model", "task") != "task":
         raise OptionError("A task brings its own model and data. Leave model and the files out.")
-    return task if where is None else dataclasses.replace(task, where=where), []
+    return task, []
 
 
 def _is_path(value: Any) -> bool:

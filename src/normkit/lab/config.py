@@ -179,7 +179,7 @@ class Settings:
         if "optimizers" in values:  # to compare optimizers, one norm will do
             defaults = defaults | {"norms": defaults.get("norms", cls.norms)[:1]}
         counts = {name: _counts(name, values[name]) for name in _TRENDS if name in values}
-        largest = {name: given[-1] for name, given in counts.items()}
+        largest: dict[str, Any] = {name: given[-1] for name, given in counts.items()}
         trends = {
             name: given
             for name, given in counts.items()

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from normkit._model.batches import as_batches
 from normkit._model.inputs import summarize, tensors_in
+from normkit._model.select import Where
 from normkit._model.state import evaluating, preserved
 from normkit.errors import NormkitError, OptionError
 from normkit.lab.config import Settings, Size
@@ -37,7 +38,9 @@ _SCHEDULED_STEPS = 1000
 _LOSS_FORM = "It is called as loss(output, batch), with the whole batch, and returns the mean"
 
 
-def prepare_own(task: Task, settings: Settings, team: DistributedContext) -> PreparedTask:
+def prepare_own(
+    task: Task, where: Where, settings: Settings, team: DistributedContext
+) -> PreparedTask:
     """Check a task, and return it ready to train on. Every process reads the loaders itself."""
     rows = choices(settings, lambda placement: True)
     _check_settings(task, settings, [choice.optimizer for choice in rows.values()])
@@ -80,18 +83,19 @@ def prepare_own(task: Task, settings: Settings, team: DistributedContext) -> Pre
 
     @functools.cache
     def swapper(size: Size) -> Swapper:
-        return task.swapper(original(size, 0), to_device(batch, "cpu"))
+        return task.swapper(original(size, 0), to_device(batch, "cpu"), where)
 
     def build(choice: Choice, size: Size, seed: int) -> nn.Module:
         return swapper(size).apply(original(size, seed), choice, seed)
 
     largest = swapper(settings.sizes[-1])
+    selection = "task.where" if where is None else "where"  # in code, if it cannot be written out
     factor = _FINE_TUNING if largest.is_pretrained else _FROM_SCRATCH
     return PreparedTask(
         task=task,
         data=data,
         choices=rows,
-        descriptions={name: largest.describe(choice) for name, choice in rows.items()},
+        descriptions={name: largest.describe(choice, selection) for name, choice in rows.items()},
         build=build,
         width=largest.width or Settings.width,
         scale_learning_rate=lambda rate: float(f"{rate * factor:.2g}"),

@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from normkit._model.batches import as_batches
-from normkit._model.inputs import Example
+from normkit._model.inputs import Example, Signature
 from normkit._model.select import Where
 from normkit._options import check_bool, check_float
 from normkit.errors import OptionError
-from normkit.lab.data.batches import count_targets
+from normkit.lab.data.batches import TARGETS, count_targets
 from normkit.lab.models.swapping import Swapper
 from normkit.lab.seeding import choose_seed, drawing
 from normkit.lab.variants import task_choice
@@ -71,7 +71,8 @@ class Task:
             stepped after each update. By default a linear warm-up and a cosine.
         max_grad_norm: Gradients are clipped to this norm. None leaves them as they are.
         inputs: ``inputs(batch)``, the model's arguments as a tensor, a tuple or a dict. By default
-            it gets the first items of a list, or the keys of a dict that it takes.
+            it gets the first items of a list, or the keys of a dict that it takes, or else
+            the one tensor that is no target. An argument named ``batch`` gets the whole batch.
         count: ``count(batch)``, how many values the loss is the mean of. By default the samples,
             or the tokens whose label is not -100.
 
@@ -129,12 +130,18 @@ class Task:
             raise OptionError("max_grad_norm must be above 0. None turns clipping off.")
 
     def build(
-        self, variant: str = "original", *, seed: int | None = None, **size: int
+        self,
+        variant: str = "original",
+        *,
+        where: Where = None,
+        seed: int | None = None,
+        **size: int,
     ) -> nn.Module:
         """Return a new model under a variant, as a run of a comparison starts with it.
 
         Args:
             variant: A row's name, such as ``"dyt"``, ``"none"`` or ``"rmsnorm/revin"``.
+            where: Which norms to replace, in place of the task's own choice.
             seed: Decides the initialization. By default it is drawn from torch's generator.
             **size: ``blocks`` or ``width``, for a ``model`` that takes them.
         """
@@ -148,7 +155,7 @@ class Task:
         self._load_pretrained(model.train())
         if (choice.norm, choice.around) == ("original", None):
             return model
-        return self.swapper(model, self._first_batch(model)).apply(model, choice, seed)
+        return self.swapper(model, self._first_batch(model), where).apply(model, choice, seed)
 
     def call(self, model: nn.Module, batch: Any) -> Example:
         """Return the arguments that the model gets for a batch."""
@@ -157,7 +164,17 @@ class Task:
             return Example.of(model, tuple(given) if isinstance(given, list) else given)
         # A training batch ends with its targets, which must not fill an optional argument.
         items = list(batch) if isinstance(batch, tuple) else batch
-        return Example.of(model, items, targets=self.loss is own_loss)
+        signature = Signature(model)
+        if signature.name(0) == "batch" and signature.required == 1:
+            return Example((batch,), {})
+        call = Example.of(model, items, targets=self.loss is own_loss)
+        if call.kwargs and not call.kwargs.keys() & inspect.signature(model.forward).parameters:
+            inputs = [
+                v for k, v in call.kwargs.items() if isinstance(v, Tensor) and k not in TARGETS
+            ]
+            if len(inputs) == 1 and signature.name(0) != "#0":  # the one input, by another name
+                return Example((inputs[0],), {})
+        return call
 
     def weight(self, batch: Any, call: Example) -> float:
         """Return how much a batch counts in a mean over several."""
@@ -165,10 +182,11 @@ class Task:
             return float(self.count(batch))
         return count_targets(batch, -1 if self.inputs else max(1, len(call.args)))
 
-    def swapper(self, model: nn.Module, batch: Any) -> Swapper:
+    def swapper(self, model: nn.Module, batch: Any, where: Where) -> Swapper:
         """Return what puts a variant into models like this one."""
         is_pretrained = None if self.pretrained is None else self.pretrained is not False
-        return Swapper(model, self.call(model, batch), self.where, is_pretrained)
+        where = self.where if where is None else where
+        return Swapper(model, self.call(model, batch), where, is_pretrained)
 
     def make_optimizer(self, model: nn.Module, learning_rate: float) -> Optimizer:
         """Return the task's own optimizer, which it must have."""

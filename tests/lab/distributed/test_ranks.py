@@ -16,7 +16,19 @@ from pathlib import Path
 import pytest
 import torch
 from support import docs_files, run_python
-from support.lab import LLAMA, SHORT, TINY, Penalized, before_each_step, outcomes
+from support.lab import (
+    LLAMA,
+    SHORT,
+    TINY,
+    Penalized,
+    X,
+    Y,
+    before_each_step,
+    mlp,
+    outcomes,
+    regression,
+)
+from torch.utils.data import DataLoader, TensorDataset
 
 import normkit
 from normkit.lab import Comparison, compare
@@ -28,6 +40,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, on the i
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 TIMEOUT = 240
 
+LABELS = Y.argmax(1).masked_fill(X[:, 0] > 0.5, -100)
+TASK = regression(
+    model=lambda: mlp().insert(0, torch.nn.BatchNorm1d(8)),
+    # Batches of 16 are shared, with unequal numbers of labels. The last, of 3, goes to both whole.
+    train=DataLoader(TensorDataset(X[:35], LABELS[:35]), 16, shuffle=True),
+    validation=DataLoader(TensorDataset(X[64:], LABELS[64:]), 12),
+    loss=lambda output, batch: torch.nn.functional.cross_entropy(output, batch[1]),
+    where="layernorm",
+)
 IMAGES = {"data": "pets", "model": "resnet", "width": 8, "blocks": 1, "image_size": 8}
 CASES = {
     # 50 windows make three batches to score, so one rank is left without.
@@ -36,6 +57,8 @@ CASES = {
     "attention": TINY | {"norms": "dyt", "attentions": "relu:regularizer=0.5,log_normal"},
     "optimizers": TINY | {"optimizers": "adamp,sinkgd"},
     "images": {k: v for k, v in SHORT.items() if k != "context"} | IMAGES | {"norms": "batchnorm"},
+    "task": {key: SHORT[key] for key in ("steps", "seeds", "learning_rates", "progress")}
+    | {"task": TASK, "norms": "original,dyt"},
     "transformers": SHORT | {"model": "llama.json", "norms": "dyt"},
 }
 KILLED = TINY | {"norms": "powernorm", "optimizers": "adamp", "checkpoint_seconds": 0}

@@ -11,8 +11,8 @@ from torch import Tensor
 from normkit._model.inputs import LABELS, tensors_in
 
 SPLITS = ("train", "tune", "validation")
+TARGETS = (*LABELS, "targets", "target", "y")  # as a dict calls them
 
-_TARGETS = (*LABELS, "targets", "target", "y")
 _IGNORED = -100  # the label that cross-entropy leaves out
 
 
@@ -79,7 +79,7 @@ def count_targets(batch: Any, position: int) -> int:
     """
     targets = None
     if isinstance(batch, Mapping):
-        targets = next((batch[key] for key in _TARGETS if key in batch), None)
+        targets = next((batch[key] for key in TARGETS if key in batch), None)
         tokens = batch.get("input_ids")
         if isinstance(targets, Tensor) and getattr(tokens, "shape", None) == targets.shape:
             targets = targets[..., 1:]  # no language model predicts its first token

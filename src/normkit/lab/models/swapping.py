@@ -79,8 +79,11 @@ class Swapper:
                 model = self._swap(model, norm)
         return self._revin(choice.around).around(model) if choice.around else model
 
-    def describe(self, choice: Choice) -> Description:
-        """Say how a variant is set up. One that the model has no place for raises."""
+    def describe(self, choice: Choice, selection: str) -> Description:
+        """Say how a variant is set up. One that the model has no place for raises.
+
+        ``selection`` stands in the line of code for a ``where`` that is a class or a function.
+        """
         norm, plan, layers = str(choice.norm), None, []
         if norm != ORIGINAL and not self._sites:
             raise OptionError(f"{norm} has no norm to replace: {self._absence()}")
@@ -90,11 +93,12 @@ class Swapper:
         notes = [plan.recipe.note if plan else ""]
         if choice.around:
             notes.append(f"{self._revin(choice.around)} around the model")
-        row = "/".join(filter(None, [norm != ORIGINAL and norm, choice.around]))
-        line = f'model = task.build("{row or ORIGINAL}")'
-        is_named = all(isinstance(selector, str) for selector in selectors(self._where))
-        if layers and not (plan or choice.around or self._needs_example(layers[0])) and is_named:
-            where = "" if self._where is None else f", where={self._where!r}"
+        row = "/".join(filter(None, [None if norm == ORIGINAL else norm, choice.around]))
+        if all(isinstance(selector, str) for selector in selectors(self._where)):
+            selection = repr(self._where)
+        where = "" if self._where is None or norm == ORIGINAL else f", where={selection}"
+        line = f'model = task.build("{row or ORIGINAL}"{where})'
+        if layers and not (plan or choice.around or self._needs_example(layers[0])):
             line = f'normkit.swap(model, "{norm}"{where})'
         return Description(notes, layers, line)
 
@@ -136,7 +140,7 @@ class Swapper:
         groups = defaultdict(list)
         for site in self._sites:
             groups[self._roles.get(site.name, "mlp") if plan else ""].append(site.name)
-        skipped = {}
+        skipped: dict[str, str] = {}
         for role, names in groups.items():
             method, options = plan.layer(role) if plan else (variant.method, variant.options)
             changes = swap(model, method, self._example, where=_among(names), **options)
@@ -186,7 +190,7 @@ class Swapper:
 def own_model(model: nn.Module) -> nn.Module:
     """Return the user's model, inside whatever a variant or DDP has put around it."""
     model = unwrapped(model)
-    return own_model(model.model) if type(model) in (Reversed, WithEnds) else model
+    return own_model(model.get_submodule("model")) if type(model) in (Reversed, WithEnds) else model
 
 
 def calls_in(model: nn.Module, example: Example) -> list[str]:
