@@ -243,7 +243,7 @@ def _is_separable(task: Task, model: nn.Module, batch: Any) -> bool:
 
     def score(rows: slice) -> tuple[float, float]:
         part = map_tensors(Tensor.clone, take_rows(batch, rows))
-        with evaluating(model):
+        with evaluating(model), warnings.catch_warnings(action="ignore"):
             call = task.call(model, part)
             return task.loss(model(*call.args, **call.kwargs), part).item(), task.weight(part, call)
 

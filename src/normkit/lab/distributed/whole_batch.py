@@ -16,6 +16,7 @@ from normkit.nn.core.running import RunningNorm
 from normkit.nn.online_norm import OnlineNorm
 
 _MAY_MIX = "_normkit_may_mix_samples"
+_GATHERS = "_normkit_gathers"
 _INDEPENDENT = {"per_token", "per_sample", "elementwise"}
 
 
@@ -46,16 +47,28 @@ def give_whole_batches(layer: nn.Module) -> None:
     for part in layer.modules():
         if isinstance(part, RunningNorm):
             part.synchronize = False
+    setattr(layer, _GATHERS, True)
     layer.register_forward_pre_hook(_before)
     layer.register_forward_hook(_after)
 
 
+def set_gathering(model: nn.Module, is_needed: bool) -> None:
+    """Turn the gathering off for a batch that every process holds whole, and on again."""
+    for layer in model.modules():
+        if _GATHERS in vars(layer):
+            setattr(layer, _GATHERS, is_needed)
+
+
+def _gathers(layer: nn.Module) -> bool:
+    return layer.training and vars(layer)[_GATHERS]
+
+
 def _before(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (_Join.apply(arguments[0]), *arguments[1:]) if layer.training else arguments
+    return (_Join.apply(arguments[0]), *arguments[1:]) if _gathers(layer) else arguments
 
 
 def _after(layer: nn.Module, arguments: tuple[Any, ...], y: Tensor) -> Tensor:
-    return _Part.apply(y) if layer.training else y
+    return _Part.apply(y) if _gathers(layer) else y
 
 
 def _joined(part: Tensor) -> Tensor:

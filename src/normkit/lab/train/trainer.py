@@ -19,7 +19,7 @@ from normkit.lab.config import Settings, Size
 from normkit.lab.data.batches import count_rows, take_rows, to_device
 from normkit.lab.distributed import parallel
 from normkit.lab.distributed.context import DistributedContext
-from normkit.lab.distributed.whole_batch import mixing_layers
+from normkit.lab.distributed.whole_batch import mixing_layers, set_gathering
 from normkit.lab.models.swapping import own_model
 from normkit.lab.prepared import PreparedTask
 from normkit.lab.results.run import Entry, Run, Stage, storable
@@ -108,6 +108,8 @@ class Trainer:
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return this process's loss. The mean over the processes is the whole batch's."""
         own = self.share(batch)
+        if self.team.size > 1:
+            set_gathering(model, own is not batch)
         call, weigh = self.call(model, own), self.prepared.task.weight
         loss = self.forward(model, own, call)[1]
         if own is batch:
