@@ -20,8 +20,7 @@ import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
 from normkit.text import KeyphraseExtractor
-from normkit.text.keyphrases.english import phrase_key
-from normkit.text.keyphrases.phrases import parsed
+from normkit.text.keyphrases.phrases import parsed, phrase_key
 
 try:
     import yake

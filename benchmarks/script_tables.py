@@ -11,8 +11,8 @@ from pathlib import Path
 import icu
 
 from normkit.text import FoldScript
+from normkit.text.scripts.alphabets import ALPHABETS
 from normkit.text.scripts.folding import folded_letters
-from normkit.text.scripts.perso_arabic import ALPHABETS
 
 
 def named(pairs: set[tuple[str, str]]) -> str:

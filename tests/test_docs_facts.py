@@ -55,7 +55,7 @@ LIMITS = {
     "A table's": "text.values.cells: LONGEST_VALUE; text.values.decimals: LARGEST_EXPONENT",
     "A lexicon's, ": "text.rules_file: MOST_BYTES",
     "A pipeline": "text.pipeline_file: MOST_STEPS",
-    "A form": "text.lexicon.notation: MOST_CHARACTERS MOST_OPTIONAL; "
+    "A form": "text.lexicon.entries: MOST_CHARACTERS MOST_OPTIONAL; "
     "text.lexicon.grammar: MOST_SYMBOLS",
     "A lexicon's phrasings": "text.lexicon.entries: MOST_ENTRIES; text.lexicon.words: MOST_WORDS; "
     "text.lexicon.grammar: MOST_TEXT_PATTERNS",

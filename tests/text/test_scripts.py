@@ -12,8 +12,8 @@ import sacrebleu
 
 from normkit.errors import InputError, OptionError
 from normkit.text import FoldScript, apply_edits, load_pipeline, noisy_pairs, score_folded
+from normkit.text.scripts.alphabets import ALPHABETS
 from normkit.text.scripts.folding import LANGUAGES, folded_letters
-from normkit.text.scripts.perso_arabic import ALPHABETS
 
 # The letters and marks of each locale's exemplar set in Unicode's CLDR, as ICU 77.1 has them.
 CLDR = json.loads(Path(__file__).with_name("cldr_alphabets.json").read_text("utf-8"))

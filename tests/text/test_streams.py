@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from normkit.errors import FileError
 from normkit.tables import limits
-from normkit.tables.lines import read_lines
+from normkit.tables.text import read_lines
 from normkit.terms import link_file
 from normkit.text import LexicalNormalizer, Lexicon
 

@@ -1,10 +1,32 @@
 """Options that more than one command has."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 _READING = "Reading the table, if it is ambiguous"
+
+# Those of ``normkit text``.
+Source = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[FILE]", help="Lines of text. Without it, or as -, standard input.", readable=False
+    ),
+]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+]
+Edits = Annotated[
+    Path | None,
+    typer.Option("--edits", metavar="FILE", help="Record every change here, as JSON Lines."),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files.")]
+ModelOutput = Annotated[
+    Path, typer.Option("--output", "-o", metavar="FILE", help="The model: .json or .json.gz.")
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Of the ranker's random start.")]
 
 
 def option(description: str, panel: str | None, metavar: str | None = None, *names: str) -> Any:

@@ -1,11 +1,12 @@
 """Losses, rewards and scores that normalize a model's outputs."""
 
 from normkit._exports import publish
-from normkit.scores.accuracy import mano_score
-from normkit.scores.losses import error_norm_truncation_loss, normalized_logistic_loss
-from normkit.scores.membership import min_k_plus_plus
-from normkit.scores.rewards import renorm_rewards
-from normkit.scores.sampling import log_local_normalizer
+from normkit.scores.evaluation import log_local_normalizer, mano_score, min_k_plus_plus
+from normkit.scores.training import (
+    error_norm_truncation_loss,
+    normalized_logistic_loss,
+    renorm_rewards,
+)
 
 __all__ = [
     "error_norm_truncation_loss",

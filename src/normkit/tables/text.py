@@ -1,14 +1,16 @@
-"""A text file, which may be gzipped or a pipe, as lines or as pieces of bounded size."""
+"""A text file or a stream, which may be gzipped, as lines or as pieces of bounded size."""
 
 import contextlib
 import gzip
 import io
+import shutil
 import tempfile
 import unicodedata
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from normkit._files import scratch_folder
 from normkit.errors import FileError
@@ -17,6 +19,8 @@ from normkit.tables.decoding import Encoding, binary_file, decode
 
 _CHUNK = 1 << 16
 _MOST_ACCENTS = 1000  # on one letter; Unicode's stream-safe format allows 30
+
+STREAM = "Standard input"
 
 
 def read_text(path: Path, *, limit: int, encoding: Encoding = None) -> str:
@@ -149,3 +153,37 @@ def _last_letter(text: str) -> int:
     """Return the place of the last character that is no accent. Composing stops short of it."""
     places = range(len(text))[::-1][:_MOST_ACCENTS]
     return next((p for p in places if not unicodedata.combining(text[p])), max(0, len(text) - 1))
+
+
+class Line(NamedTuple):
+    """A line, counted from 1. ``end`` is as in the file, and empty if the last line has none."""
+
+    number: int
+    text: str
+    end: str
+
+
+def read_lines(source: Path | IO[bytes], *, encoding: Encoding = None) -> Iterator[Line]:
+    """Yield the lines of a file, or of standard input as they arrive. Either may be gzipped."""
+    if isinstance(source, Path):
+        lines = TextFile(source, encoding=encoding).lines()
+    else:
+        lines = split_lines(decode(_chunks(source), Path(STREAM), encoding), Path(STREAM))
+    for number, line in enumerate(lines, 1):
+        text = line.rstrip("\r\n")
+        yield Line(number, text, line[len(text) :])
+
+
+def _chunks(stream: Any) -> Iterator[bytes]:
+    with explaining_failures(Path(STREAM)):
+        yield from unpacked_chunks(stream if hasattr(stream, "peek") else io.BufferedReader(stream))
+
+
+@contextlib.contextmanager
+def spooled(stream: IO[bytes]) -> Iterator[Path]:
+    """Yield a temporary copy of standard input."""
+    with scratch_folder(Path(tempfile.gettempdir()), 0o700) as folder:
+        copy = folder / "piped.csv"  # as a table, it is taken to have a header
+        with explaining_failures(Path(STREAM)), copy.open("wb") as file:
+            shutil.copyfileobj(stream, file)
+        yield copy

@@ -3,23 +3,19 @@
 from typing import TYPE_CHECKING
 
 from normkit._exports import publish
-from normkit.text.edits import Edit, Normalized, apply_edits
-from normkit.text.steps import Pipeline, Step
+from normkit.text.steps import Edit, Normalized, Pipeline, Step, apply_edits
 
 if TYPE_CHECKING:
     from normkit.text import values
     from normkit.text.cleaning import Clean
-    from normkit.text.keyphrases.coreference import CoreferenceNormalizer
     from normkit.text.keyphrases.extractor import Keyphrase, KeyphraseExtractor
-    from normkit.text.keyphrases.filtering import LightFilter
-    from normkit.text.lexical.metrics import TokenScores, score_tokens
+    from normkit.text.keyphrases.preprocessing import CoreferenceNormalizer, LightFilter
     from normkit.text.lexical.normalizer import LexicalNormalizer
-    from normkit.text.lexical.pairs import read_token_pairs
+    from normkit.text.lexical.pairs import TokenScores, read_token_pairs, score_tokens
     from normkit.text.lexicon.step import Command, Lexicon, Parsed
     from normkit.text.pipeline_file import FilePipeline, load_pipeline
-    from normkit.text.scripts.folding import FoldScript
+    from normkit.text.scripts.folding import FoldScores, FoldScript, score_folded
     from normkit.text.scripts.noise import NoisyPair, noisy_pairs
-    from normkit.text.scripts.scoring import FoldScores, score_folded
     from normkit.text.spelling.step import SpellOut
 
 __all__ = [

@@ -1,16 +1,20 @@
-"""Unicode clean-up: repaired encodings, one normal form, one letter case, single spaces."""
+"""Unicode clean-up: repaired encodings, one normal form, one letter case, single spaces.
 
+Mojibake and HTML entities are repaired through ftfy (Speer, 2019).
+"""
+
+import itertools
+import operator
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Literal, cast, get_args
 
 from normkit._extras import require
 from normkit._options import check_bool
 from normkit.errors import InputError, unknown
-from normkit.text.edits import Edit, chained, edited
-from normkit.text.repair import Entities, Mojibake
-from normkit.text.steps import Pipeline, Step
+from normkit.text.steps import Edit, Pipeline, Step, chained, edited
 
 Form = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
@@ -20,6 +24,13 @@ _MOST_ROUNDS = 8  # of escapes within escapes
 # No normal form reaches back over an ASCII character, so these are normalized one by one.
 _STRETCH = re.compile(r"[\0-\x7f]?[^\0-\x7f]++|[A-Z]+(?![^\0-\x7f])")
 _SPACES = re.compile(r"[^\S\r\n]+")
+
+_LINE = re.compile(r"[^\r\n]+")
+_ENTITY = re.compile(r"&#?\w{1,24};")
+_TAG = re.compile(r"<[/!]?[A-Za-z]")
+
+# The standard library sorts a letter's marks in quadratic time, and no word has this many.
+_PIECE = re.compile(r"\S{1,256}")
 
 
 class Clean(Pipeline):
@@ -108,3 +119,59 @@ class _Spaces(Step):
             at_edge = text[max(start - 1, 0) : start] in "\r\n" or text[end : end + 1] in "\r\n"
             if at_edge or spaces[0] != " ":
                 yield Edit(start, end, "" if at_edge else " ", "whitespace")
+
+
+class Entities(Step):
+    """Turn ``&eacute;`` into ``é``, except on a line with a tag, where it is correct HTML."""
+
+    def edits(self, text: str) -> Iterator[Edit]:
+        for line in _LINE.finditer(text) if "&" in text else ():
+            if _TAG.search(line[0]):
+                continue
+            for entity in _ENTITY.finditer(text, *line.span()):
+                character = _ftfy().fixes.unescape_html(entity[0])
+                # A line end would split the line, and U+FFFD stands for a number that is invalid.
+                if character not in ("", "\r", "\n", "\ufffd"):
+                    yield Edit(*entity.span(), character, "entity")
+
+
+class Mojibake(Step):
+    """Turn ``cafÃ©``, which is UTF-8 that was decoded as a code page, back into ``café``."""
+
+    def edits(self, text: str) -> Iterator[Edit]:
+        for line in () if text.isascii() else _LINE.finditer(text):
+            if (repaired := _ftfy().fix_encoding(line[0])) != line[0]:
+                yield from _differences(line[0], repaired, line.start())
+
+
+def _differences(old_line: str, new_line: str, start: int) -> Iterator[Edit]:
+    """ftfy judges a whole line. Narrow its answer down to the changed part of each word."""
+    olds, news = old_line.split(" "), new_line.split(" ")
+    if len(olds) != len(news):  # a space was the second byte of a character
+        olds, news = [old_line], [new_line]
+    for old, new in zip(olds, news, strict=True):
+        if old != new:
+            head = _shared_length(old, new)
+            tail = _shared_length(old[head:][::-1], new[head:][::-1])
+            replacement = new[head : len(new) - tail]
+            yield Edit(start + head, start + len(old) - tail, replacement, "mojibake")
+        start += len(old) + 1
+
+
+def _shared_length(first: str, second: str) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+def _ftfy() -> ModuleType:
+    return require("ftfy", extra="text", purpose="Repairing text")
+
+
+def composed(text: str) -> str:
+    """Return ``text`` in NFC, so that an accent is the same however it was typed.
+
+    >>> composed("cafe\\u0301") == "caf\\xe9"
+    True
+    """
+    if text.isascii():
+        return text
+    return _PIECE.sub(lambda piece: unicodedata.normalize("NFC", piece[0]), text)

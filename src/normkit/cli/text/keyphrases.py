@@ -7,8 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from normkit.cli.options import Encoding, FormulaGuard, HeaderRow, Quiet, Quotes, Separator, Sheet
-from normkit.cli.text.options import ModelOutput, Output, Overwrite, Seed
+from normkit.cli.options import (
+    Encoding,
+    FormulaGuard,
+    HeaderRow,
+    ModelOutput,
+    Output,
+    Overwrite,
+    Quiet,
+    Quotes,
+    Seed,
+    Separator,
+    Sheet,
+)
 from normkit.errors import FileError, OptionError
 
 if TYPE_CHECKING:
@@ -53,7 +64,7 @@ def learn_keyphrases(
     from normkit.report import terminal
     from normkit.tables import Layout
     from normkit.text import KeyphraseExtractor
-    from normkit.text.keyphrases.files import labelled_documents
+    from normkit.text.keyphrases.extractor import labelled_documents
 
     check_model_output(output, overwrite=overwrite, inputs=[table])
     extractor = KeyphraseExtractor(light_filter=light_filter, coreference=coreference)
@@ -148,7 +159,7 @@ def _of_table(
     from normkit.tables.cells import Column, cell_text
     from normkit.tables.delimited import write_delimited
     from normkit.tables.writing import write_table
-    from normkit.text.keyphrases.files import SEPARATOR
+    from normkit.text.keyphrases.extractor import SEPARATOR
 
     if table.find(_NEW_COLUMN) is not None:
         raise FileError(f"{table.name} already has a column {_NEW_COLUMN}. Rename or remove it.")

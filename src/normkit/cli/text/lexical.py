@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from normkit.cli.options import Encoding, Quiet
-from normkit.cli.text.options import (
+from normkit.cli.options import (
     Edits,
+    Encoding,
     ModelOutput,
     Output,
     Overwrite,
+    Quiet,
     Seed,
     Source,
 )

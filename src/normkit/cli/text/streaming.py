@@ -33,9 +33,9 @@ from normkit.tables import Layout
 from normkit.tables.decoding import Encoding, split_encodings
 from normkit.tables.jsonl import recording
 from normkit.tables.layout import Expected
-from normkit.tables.lines import STREAM, Line, read_lines, spooled
 from normkit.tables.reading import read_table, suffix_of
 from normkit.tables.table import TableFile
+from normkit.tables.text import STREAM, Line, read_lines, spooled
 from normkit.text import Step
 
 Write: TypeAlias = Callable[[str], object]

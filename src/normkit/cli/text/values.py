@@ -6,16 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from normkit.cli.options import (
+    Edits,
     Encoding,
     FormulaGuard,
     HeaderRow,
+    Overwrite,
     Quiet,
     Quotes,
     Separator,
     Sheet,
     option,
 )
-from normkit.cli.text.options import Edits, Overwrite
 
 _VALUES = "Values: for every column, or for one as COLUMN=VALUE. Each may be repeated"
 _NAMES = "Names"

@@ -1,20 +1,22 @@
 """Ranking a document's phrases, with or without labelled documents to learn from."""
 
 import itertools
+import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from normkit._options import check_bool, check_float, check_int
-from normkit.errors import InputError
-from normkit.text.composing import composed
-from normkit.text.keyphrases.coreference import CoreferenceNormalizer
-from normkit.text.keyphrases.english import phrase_key
+from normkit.errors import FileError, InputError
+from normkit.tables.cells import cell_text
+from normkit.tables.table import TableFile
+from normkit.text.cleaning import composed
 from normkit.text.keyphrases.features import FEATURES, Statistics, features
-from normkit.text.keyphrases.filtering import LightFilter
-from normkit.text.keyphrases.phrases import Document, parsed
+from normkit.text.keyphrases.phrases import Document, parsed, phrase_key
+from normkit.text.keyphrases.preprocessing import CoreferenceNormalizer, LightFilter
 from normkit.text.ranking import Group, Ranker, Stage, held_out, stages
 from normkit.text.steps import Pipeline, Step
 from normkit.text.stored import loading_model, save_model
@@ -22,6 +24,10 @@ from normkit.text.stored import loading_model, save_model
 LONGEST_DOCUMENT = 1_000_000  # characters
 
 _KIND = "keyphrase extractor"
+
+SEPARATOR = "; "
+
+_SEPARATORS = re.compile(r"[;|\r\n]")
 
 
 class Keyphrase(NamedTuple):
@@ -159,3 +165,28 @@ def _groups(
         for document, keys in (labelled[index] for index in fold):
             stage(f"Describing document {next(done):,} of {len(labelled):,}")
             yield Group(features(document, others), [key in keys for key in document.phrases])
+
+
+def labelled_documents(
+    table: TableFile, text_column: str, phrase_column: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's text and keyphrases: a list, or text with ``;`` or ``|`` between them."""
+    text, phrases = table.index(text_column), table.index(phrase_column)
+    for number, row in table.numbered():
+        yield cell_text(row[text]), _phrases(row[phrases], table.place(number))
+
+
+def _phrases(cell: Any, place: str) -> list[str]:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            raise FileError(
+                f"{place} has keyphrases that are not a JSON list: {cell[:60]!r}. "
+                'Write them as ["a", "b"], or as a; b.'
+            ) from None
+    if isinstance(cell, list):
+        return [cell_text(phrase) for phrase in cell]
+    text = cell_text(cell)
+    # No candidate holds a comma and a space, so these can only be separators too.
+    return _SEPARATORS.split(text.replace(", ", ";"))

@@ -8,15 +8,11 @@ from typing import Self
 from normkit._options import check_int
 from normkit.errors import InputError
 from normkit.report import terminal
-from normkit.text.edits import Edit
-from normkit.text.lexical.features import FEATURES, Describer
-from normkit.text.lexical.memory import Memory, learnable
-from normkit.text.lexical.metrics import TokenScores, score_tokens
-from normkit.text.lexical.pairs import Post, checked_posts
-from normkit.text.lexical.spelling import key_of, token_spans, with_case_of
-from normkit.text.lexical.words import WordList, word_list
+from normkit.text.lexical.features import FEATURES, Describer, Memory, learnable
+from normkit.text.lexical.pairs import Post, TokenScores, checked_posts, score_tokens
+from normkit.text.lexical.words import WordList, key_of, token_spans, with_case_of, word_list
 from normkit.text.ranking import Group, Ranker, Stage, held_out, stages
-from normkit.text.steps import Step
+from normkit.text.steps import Edit, Step
 from normkit.text.stored import checked_counts, loading_model, save_model
 
 _KIND = "lexical normalizer"

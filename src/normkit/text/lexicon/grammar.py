@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from normkit.text.lexicon import entries as reading
-from normkit.text.lexicon.entries import NUMBER, TEXT, Entry
-from normkit.text.lexicon.notation import Phrasing, Slot, slots
+from normkit.text.lexicon.entries import NUMBER, TEXT, Entry, Phrasing, Slot, slots
 from normkit.text.lexicon.words import MOST_WORDS, Phrases, Words
 from normkit.text.rules_file import Place, RulesFile, key_of
 

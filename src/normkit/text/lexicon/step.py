@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, Self
 
 from normkit.errors import InputError, OptionError, unknown
 from normkit.tables.decoding import Encoding
-from normkit.text.edits import Edit, apply_edits
 from normkit.text.lexicon.chart import Chart
 from normkit.text.lexicon.grammar import Grammar
 from normkit.text.rules_file import RulesFile
-from normkit.text.steps import Step
+from normkit.text.steps import Edit, Step, apply_edits
 
 EXAMPLE = "example:"
 

@@ -1,22 +1,24 @@
-"""Folding the letters that a language does not tell apart."""
+"""Folding the letters that a language does not tell apart, and scoring under such a fold."""
 
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from normkit.errors import unknown
-from normkit.text.edits import Edit
-from normkit.text.scripts.ethiopic import HOMOPHONES
-from normkit.text.scripts.perso_arabic import (
+from normkit._extras import require
+from normkit.errors import InputError, unknown
+from normkit.text.scripts.alphabets import (
     AE,
     ALPHABETS,
     ARABIC_DIGITS,
     HEH,
+    HOMOPHONES,
     PERSIAN_DIGITS,
     Alphabet,
 )
-from normkit.text.steps import Pipeline, Step
+from normkit.text.steps import Edit, Pipeline, Step
 
 LANGUAGES = (*ALPHABETS, *HOMOPHONES)
 
@@ -25,6 +27,9 @@ _TATWEEL, _NON_JOINER = "\u0640", "\u200c"
 _UNJOINED_HEH = "\ufee9\ufeea"
 # Unicode's limit for stream-safe text. Sorting a longer run of marks would take quadratic time.
 _MOST_MARKS = 30
+
+# sacrebleu's others download a model, or are for other scripts.
+_TOKENIZERS = ("13a", "intl", "char", "none")
 
 
 class FoldScript(Step):
@@ -108,3 +113,72 @@ def _composed(cluster: str, seats: Mapping[str, str]) -> str:
     cluster = unicodedata.normalize("NFC", cluster)
     seated = unicodedata.normalize("NFC", seats.get(cluster[0], cluster[0]) + cluster[1:])
     return min(cluster, seated, key=len)
+
+
+class Scores(NamedTuple):
+    """Corpus scores, each from 0 to 100."""
+
+    exact: float
+    chrf: float
+    bleu: float
+
+
+@dataclass(frozen=True)
+class FoldScores:
+    """The scores without and with the fold, and sacrebleu's ``signatures`` of chrF and BLEU."""
+
+    written: Scores
+    folded: Scores
+    signatures: dict[str, str]
+
+
+def score_folded(
+    predictions: Iterable[str], references: Iterable[str], language: str, *, tokenize: str = "13a"
+) -> FoldScores:
+    """Return exact match, chrF and BLEU, before and after folding both sides alike.
+
+    Folding after inference leaves a model its language's spellings, and still does not count a
+    homophone as an error. From "A Case Against Implicit Standards: Homophone Normalization in
+    Machine Translation for Languages that use the Ge'ez Script".
+
+    Args:
+        predictions: A text for each reference.
+        references: The right texts.
+        language: As for ``FoldScript``.
+        tokenize: BLEU's tokenizer: ``13a``, ``intl``, ``char`` or ``none``.
+
+    Example:
+        >>> scores = score_folded(["ፀሐይ"], ["ጸሀይ"], "am")
+        >>> scores.written.exact, scores.folded.exact
+        (0.0, 100.0)
+    """
+    fold = FoldScript(language)
+    if tokenize not in _TOKENIZERS:
+        raise unknown("tokenizer", tokenize, _TOKENIZERS)
+    predicted, right = _texts(predictions, "predictions"), _texts(references, "references")
+    if len(predicted) != len(right):
+        raise InputError(
+            f"The predictions number {len(predicted):,}, but the references {len(right):,}. "
+            "Give one prediction for each reference, in the same order."
+        )
+    metrics = require("sacrebleu.metrics", extra="text", purpose="Scoring")
+    chrf, bleu = metrics.CHRF(), metrics.BLEU(tokenize=tokenize, force=True)
+
+    def scores(ours: Sequence[str], theirs: Sequence[str]) -> Scores:
+        exact = sum(one.split() == other.split() for one, other in zip(ours, theirs, strict=True))
+        overlaps = (metric.corpus_score(ours, [theirs]).score for metric in (chrf, bleu))
+        return Scores(100 * exact / len(ours), *overlaps)
+
+    written = scores(predicted, right)
+    folded = scores(*([fold(text).text for text in texts] for texts in (predicted, right)))
+    signatures = {"chrf": str(chrf.get_signature()), "bleu": str(bleu.get_signature())}
+    return FoldScores(written, folded, signatures)
+
+
+def _texts(texts: Iterable[str], name: str) -> list[str]:
+    listed = list(texts)
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
+        raise InputError(f"The {name} must be a list of strings, one for each sentence.")
+    if not listed:
+        raise InputError(f"There are no {name} to score. Give at least one.")
+    return listed

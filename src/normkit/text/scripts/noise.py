@@ -1,4 +1,8 @@
-"""Synthetic pairs for training a model that restores a language's own spelling."""
+# ruff: noqa: RUF001
+"""Synthetic pairs for training a model that restores a language's own spelling.
+
+A stand-in is what someone who writes in another language's script types for a letter.
+"""
 
 import random
 import re
@@ -6,15 +10,46 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from normkit.errors import InputError, OptionError
-from normkit.text.edits import Edit, apply_edits
-from normkit.text.scripts.stand_ins import built_in, read_stand_ins
+from normkit.errors import FileError, InputError, OptionError, unknown
+from normkit.tables.decoding import Encoding
+from normkit.tables.text import read_lines
+from normkit.text.scripts.alphabets import AE, FARSI_YEH, HEH, KAF, KEHEH, OE, YEH, YEH_BARREE
+from normkit.text.scripts.folding import LANGUAGES, folded_letters
+from normkit.text.steps import Edit, apply_edits
 
 StandIns: TypeAlias = str | Path | Mapping[str, Sequence[str]]
 
 LEVELS = (20, 40, 60, 80, 100)
 _LONGEST_LETTER = 8
 _MOST_LETTERS = 2000
+
+_QUOTED = re.compile(r'^"(.*)"$')
+
+# An empty stand-in drops the letter, as Arabic and Persian drop short vowels. A letter that is
+# among its own stand-ins is sometimes typed rightly.
+_SORANI = {
+    "ئا": ["ا", "آ"],
+    "ئە": ["ا", "أ"],
+    "ئێ": ["ا", "إ"],
+    "ت": ["ت", "ط"],
+    "ز": ["ز", "ذ", "ض", "ظ"],
+    "س": ["س", "ث", "ص"],
+    "ڕ": ["ر"],
+    "ڵ": ["ل"],
+    "و": ["و", ""],
+    "وو": ["و"],
+}
+_DOMINATED = {
+    "ckb-fa": _SORANI
+    | {"ڤ": ["و"], OE: ["و", ""], AE: [HEH, f"{HEH}\u200c", ""], "ێ": [FARSI_YEH, YEH, ""]},
+    "ckb-ar": _SORANI
+    | {"ڤ": ["و", "ف"], OE: ["و", "ؤ", ""], AE: [HEH, "ة"], "ێ": [YEH, "ئ", ""]}
+    | {FARSI_YEH: [YEH], KEHEH: [KAF], "پ": ["پ", "ب"], "چ": ["چ", "ج"]}
+    | {"گ": ["گ", KAF], "ژ": ["ژ", "ز"]},
+    "ks-ur": {"ۄ": ["و"], OE: ["و"], "ٲ": ["ا"], "ٳ": ["ا", "إ"], "ؠ": [YEH_BARREE]}
+    | {"و\u0657": ["و"], f"{YEH_BARREE}\u065a": [YEH_BARREE]},
+}
+TABLES = (*_DOMINATED, *(language for language in LANGUAGES if folded_letters(language)))
 
 
 class NoisyPair(NamedTuple):
@@ -96,3 +131,38 @@ def _pairs(
 def _draws(seed: int, level: int, sentence: str) -> random.Random:
     words = " ".join(sentence.split())  # a stray space must not move a sentence to another split
     return random.Random(f"{seed} {level} {words}".encode(errors="surrogatepass"))
+
+
+def built_in(name: str) -> dict[str, list[str]]:
+    """Return a table for two languages, or for one the reverse of its fold."""
+    if name not in TABLES:
+        raise unknown("table", name, TABLES)
+    if name in _DOMINATED:
+        return _DOMINATED[name]
+    table: dict[str, list[str]] = {}
+    for variant, letter in folded_letters(name).items():
+        table.setdefault(letter, []).append(variant)
+    return table
+
+
+def read_stand_ins(path: Path, encoding: Encoding = None) -> dict[str, list[str]]:
+    """Read rows of a letter and its stand-ins, with tabs between. ``NULL`` drops the letter.
+
+    Spaces beside a stand-in count, since it may end its word. The first row may be a header.
+    """
+    table: dict[str, list[str]] = {}
+    rows = (line for line in read_lines(path, encoding=encoding) if line.text.strip())
+    for index, line in enumerate(rows):
+        first, *cells = (_QUOTED.sub(r"\1", cell) for cell in line.text.split("\t"))
+        letter = first.strip()
+        stand_ins = ["" if cell.strip() == "NULL" else cell for cell in cells if cell.strip()]
+        if not (letter and stand_ins):
+            raise FileError(
+                f"{path}, line {line.number}: a row needs a letter and then its stand-ins, with "
+                "tabs between. Write NULL for a stand-in that drops the letter."
+            )
+        if index or not (letter.isascii() and len(letter) > 3):
+            table[letter] = list(dict.fromkeys(table.get(letter, []) + stand_ins))
+    if not table:
+        raise FileError(f"{path} has no letters. Give a row for each: a letter, a tab, a stand-in.")
+    return table

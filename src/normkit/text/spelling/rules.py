@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from normkit._extras import require
-from normkit.text.edits import Edit, apply_edits, growth
+from normkit.text.steps import Edit, apply_edits, growth
 
 
 class _Keep(enum.Enum):

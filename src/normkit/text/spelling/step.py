@@ -4,9 +4,8 @@ import importlib
 from collections.abc import Iterable
 
 from normkit.errors import unknown
-from normkit.text.edits import Edit
 from normkit.text.spelling.rules import Grammar, cldr_rules
-from normkit.text.steps import Step
+from normkit.text.steps import Edit, Step
 
 LANGUAGES = ("en", "lt")
 

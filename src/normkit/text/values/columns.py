@@ -5,8 +5,7 @@ import sys
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from normkit.text.edits import Edit
-from normkit.text.steps import Step
+from normkit.text.steps import Edit, Step
 from normkit.text.values.cells import Cell, is_blank, may_be_blank, tidied
 from normkit.text.values.profile import Profile
 from normkit.text.values.settings import THRESHOLD

@@ -1,6 +1,6 @@
 """American English: the rules in their order, specific before general."""
 
-from normkit.text.spelling.en import abbreviations, calendar, numbers, quantities, scores
+from normkit.text.spelling.en import abbreviations, calendar, numbers, quantities
 from normkit.text.spelling.rules import LIST_MARKER, Grammar
 
 GRAMMAR = Grammar(
@@ -8,7 +8,6 @@ GRAMMAR = Grammar(
         LIST_MARKER,
         *calendar.RULES,
         *quantities.RULES,
-        *scores.RULES,
         *numbers.RULES,
         *abbreviations.RULES,
     ],

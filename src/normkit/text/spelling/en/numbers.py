@@ -1,4 +1,5 @@
-"""English numbers with no unit: ordinals, fractions, ranges, years, decimals and cardinals."""
+# ruff: noqa: RUF001
+"""English numbers with no unit: scores, ordinals, fractions, ranges, years and plain numbers."""
 
 import re
 
@@ -25,6 +26,15 @@ from normkit.text.spelling.rules import (
     words_before,
 )
 
+_POINTS = r"(?:[1-4]\d\d|[1-9]?\d)"
+_PAIR = rf"{_POINTS}(?:[-–]| – ){_POINTS}"
+_SET = rf"{_PAIR}(?: ?\( ?(?:{_PAIR}|\d\d?) ?\))?"  # with its tie-break
+_BEFORE_LABEL = re.compile(
+    r"(?:fig|figure|table|section|chapter|article|rule|exhibit|item|part|step|page|pp?|no|vol"
+    r"|version|model|type|room|gate|box|code|id|tel|phone|ext|on|dated|due)s?[.:]?|§"
+)
+_IDIOMS = {"50-50": "fifty-fifty", "20-20": "twenty-twenty", "24-7": "twenty-four seven"}
+
 _YEAR = r"(?:1\d{3}|20\d\d)"
 _BEFORE_CODE = re.compile(
     r"(?:version|ver\.|v\.?|release|build|firmware|code|pin|zip|id|isbn|issn|iso|rfc|doi|port"
@@ -45,6 +55,29 @@ _BEFORE_COUNT = re.compile(
 )
 _TIMES = ("x", "\u00d7")
 _BEFORE_DECADE = re.compile("the|his|her|their|my|your|our|(?:early|mid|late)-?|low|high")
+
+
+def _score(match: Match) -> Reading:
+    """Read a score or a vote with "to", as a range is read, so that a list is read one way."""
+    written = match[0]
+    points = list(map(int, re.findall(r"\d+", written)))
+    are_ranges = points == sorted(set(points)) and "(" not in written  # 1-5, 6-10
+    if are_ranges or _BEFORE_LABEL.fullmatch(words_before(match)[0].lower()):
+        return None
+    if re.search(r"\d \d", written) and max(points) > 30:
+        return KEEP  # a telephone number
+    if len(points) == 2:
+        is_record = text_before(match).endswith("(")  # a pitcher's (3-1)
+        is_height = re.match(r",? (?:and )?\d{3}[ -](?:pound|lb)", text_after(match))
+        are_pages = points[0] > max(99, 2 * points[1])  # 123-45
+        if is_record or is_height or are_pages:
+            return None
+        if idiom := _IDIOMS.get(f"{points[0]}-{points[1]}"):
+            return idiom
+    spoken = re.sub(r" ?[-–] ?", " to ", written)
+    spoken = re.sub(r"(?<=\d)\(", " (", spoken)
+    spoken = re.sub(r"(?<=[\d)]) (?=\d)", ", ", spoken)  # a pause between sets
+    return re.sub(r"\d+", lambda number: words.cardinal(int(number[0])), spoken)
 
 
 def _ordinal(match: Match) -> Reading:
@@ -147,6 +180,7 @@ def _cardinal(match: Match) -> Reading:
 
 
 RULES = [
+    Rule("score", rf"{_SET}(?:(?: ?[,;])? {_SET}){{0,8}}", _score),
     Rule("ordinal", rf"(?P<number>{INTEGER})(?P<ending>(?ai:st|nd|rd|th))", _ordinal),
     Rule("fraction", FRACTION, _fraction),
     Rule("year", "\u2019?(?P<number>(?:1\\d|20)\\d0|[1-9]0)['\u2019]?s", _decade),

@@ -2,7 +2,7 @@
 
 import re
 
-from normkit.text.spelling.lt.nouns import Case, noun
+from normkit.text.spelling.lt.numerals import Case, noun
 from normkit.text.spelling.rules import (
     KEEP,
     Match,

@@ -2,8 +2,7 @@
 
 import re
 
-from normkit.text.spelling.lt.nouns import Case
-from normkit.text.spelling.lt.numerals import Form, takes_genitive
+from normkit.text.spelling.lt.numerals import Case, Form, takes_genitive
 from normkit.text.spelling.rules import Match, words_after, words_before
 
 NOM, GEN, DAT, ACC, INS, LOC = Case

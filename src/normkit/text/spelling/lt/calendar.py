@@ -5,8 +5,7 @@ import re
 
 from normkit.text.spelling.lt import numerals
 from normkit.text.spelling.lt.agreement import governor, is_name, preposition_case
-from normkit.text.spelling.lt.nouns import Case, Noun, noun
-from normkit.text.spelling.lt.numerals import DASH, Form
+from normkit.text.spelling.lt.numerals import DASH, Case, Form, Noun, noun
 from normkit.text.spelling.rules import (
     KEEP,
     Match,

@@ -5,8 +5,7 @@ import unicodedata
 
 from normkit.text.spelling.lt import numerals
 from normkit.text.spelling.lt.agreement import agreeing, candidates, governed_case
-from normkit.text.spelling.lt.nouns import Case, noun
-from normkit.text.spelling.lt.numerals import DASH, DECIMAL, INTEGER, SIGN, Form
+from normkit.text.spelling.lt.numerals import DASH, DECIMAL, INTEGER, SIGN, Case, Form, noun
 from normkit.text.spelling.rules import (
     DIGIT_GROUPS,
     KEEP,

@@ -2,8 +2,17 @@
 
 from normkit.text.spelling.lt import numerals
 from normkit.text.spelling.lt.agreement import governed_case, governor, is_name, is_time
-from normkit.text.spelling.lt.nouns import Case, Noun, noun, nouns
-from normkit.text.spelling.lt.numerals import DASH, DECIMAL, SCALES, SIGN, Form
+from normkit.text.spelling.lt.numerals import (
+    DASH,
+    DECIMAL,
+    SCALES,
+    SIGN,
+    Case,
+    Form,
+    Noun,
+    noun,
+    nouns,
+)
 from normkit.text.spelling.rules import (
     KEEP,
     Match,

@@ -1,7 +1,11 @@
-"""What each language of the Perso-Arabic script folds.
+# ruff: noqa: RUF001, RUF003
+"""What each language folds.
 
-A letter is folded only if it is outside the language's alphabet, as CLDR lists it. So Arabic keeps
-its hamzas, Pashto its five yehs and Sindhi its two kafs.
+In the Perso-Arabic script, a letter is folded only if it is outside the language's alphabet, as
+CLDR lists it. So Arabic keeps its hamzas, Pashto its five yehs and Sindhi its two kafs.
+
+In the Ge'ez script, syllables that sound alike are folded. Unicode lays out a consonant's seven
+vowel orders in a row, so a family folds order by order.
 """
 
 from collections.abc import Mapping
@@ -99,3 +103,22 @@ ALPHABETS = {
     ),
     "ug": Alphabet({KAF: KEHEH, YEH: FARSI_YEH, FEH: QAF_WITH_DOT}, PERSIAN_DIGITS, has_ae=True),
 }
+
+
+def _families(*pairs: str) -> dict[str, str]:
+    """Map each order of a pair's first consonant to the same order of its second."""
+    return {
+        chr(ord(pair[0]) + order): chr(ord(pair[1]) + order) for pair in pairs for order in range(7)
+    }
+
+
+_TIGRINYA = _families("ኀሀ", "ሠሰ", "ፀጸ") | {"ሧ": "ሷ"}
+
+_AMHARIC = _TIGRINYA | _families("ሐሀ", "ኸሀ", "ዐአ") | {"ሗ": "ኋ", "ዃ": "ኋ"}
+# After these consonants the first order is said like the fourth: ሀ is "ha", as ሃ is.
+_AMHARIC |= dict.fromkeys("ሃሓኃኻ", "ሀ") | dict.fromkeys("ኣዓ", "አ")
+# That leaves ኸ as the only way to write "hä".
+del _AMHARIC["ኸ"]
+
+# In Ge'ez itself each letter is a sound of its own, and tells words apart.
+HOMOPHONES: dict[str, dict[str, str]] = {"am": _AMHARIC, "ti": _TIGRINYA, "gez": {}}

@@ -1,0 +1,116 @@
+"""``normkit text fold``, ``evaluate-fold`` and ``noise``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from normkit.cli.options import Edits, Encoding, Output, Overwrite, Quiet, Source
+
+Language = Annotated[
+    str,
+    typer.Option(
+        "--language", metavar="CODE", help="ar, fa, ur, ckb, ps, sd, ks, ug, am, ti or gez."
+    ),
+]
+
+
+def fold(
+    language: Language,
+    source: Source = None,
+    output: Output = None,
+    edits: Edits = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Fold one language's Perso-Arabic variants or Ge'ez homophones."""
+    from normkit.cli.text.streaming import Streams
+    from normkit.text import FoldScript
+
+    Streams(source, output, edits, encoding, overwrite, quiet).normalize(FoldScript(language))
+
+
+def evaluate_fold(
+    predictions: Annotated[
+        Path, typer.Argument(help="A prediction a line. As -, standard input.", readable=False)
+    ],
+    references: Annotated[Path, typer.Argument(help="A reference a line.", readable=False)],
+    language: Language,
+    tokenize: Annotated[
+        str, typer.Option(metavar="NAME", help="BLEU's tokenizer: 13a, intl, char or none.")
+    ] = "13a",
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON, not a table.")] = False,
+    output: Output = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Score predictions against references, as written and with the same fold on both."""
+    from normkit.cli.text.streaming import Streams
+    from normkit.report import terminal
+    from normkit.report.table import Table
+    from normkit.tables.jsonl import json_line
+    from normkit.text import score_folded
+
+    streams = Streams(predictions, output, None, encoding, overwrite, quiet, inputs=[references])
+    texts = []
+    for side in (streams, Streams(references, encoding=encoding, quiet=quiet)):
+        with side.lines() as lines:
+            texts.append([line.text for line in lines])
+    # Editors leave blank lines at the end. One that faces a text is an empty prediction.
+    count = max(
+        (at for side in texts for at, text in enumerate(side, 1) if text.strip()), default=0
+    )
+    result = score_folded(texts[0][:count], texts[1][:count], language, tokenize=tokenize)
+    scores = {"written": result.written, "folded": result.folded}
+    with streams.writing() as write:
+        if as_json:
+            record = {name: each._asdict() for name, each in scores.items()}
+            write(json_line({"lines": count, **record, "signatures": result.signatures}))
+            return
+        rows = [[name, *(f"{score:.2f}" for score in each)] for name, each in scores.items()]
+        table = Table([f"{count:,} lines", "exact", "chrF", "BLEU"], rows, numeric=(1, 2, 3))
+        notes = [f"{name}: {signature}" for name, signature in result.signatures.items()]
+        write(terminal.to_text(table, notes).rstrip("\n") + "\n")
+
+
+def noise(
+    table: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="ckb-fa, ckb-ar, ks-ur; a language, to reverse its fold; or a TSV file.",
+        ),
+    ],
+    source: Source = None,
+    levels: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--level", metavar="PERCENT", help="May be repeated. Without it: 20, 40, 60, 80, 100."
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Gives other noise and another split.")] = 0,
+    output: Output = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Make noisy and clean training pairs, as JSON Lines, from sentences in their own spelling."""
+    from normkit.cli.text.streaming import Streams
+    from normkit.report import terminal
+    from normkit.tables.jsonl import json_line
+    from normkit.text.scripts.noise import LEVELS, TABLES, noisy_pairs, read_stand_ins
+
+    path = Path(table)
+    is_file = table not in TABLES and (bool(path.suffix) or path.exists())
+    streams = Streams(source, output, None, encoding, overwrite, quiet, inputs=[path] * is_file)
+    stand_ins = read_stand_ins(path, streams.other_encodings) if is_file else table
+    changed = False
+    with streams.writing() as write, streams.lines() as lines:
+        sentences = (line.text for line in lines)
+        for pair in noisy_pairs(sentences, stand_ins, levels=levels or LEVELS, seed=seed):
+            changed |= pair.noisy != pair.clean
+            write(json_line(pair._asdict()))
+    if not changed:
+        terminal.say("No sentence was changed. Check that the table is for the text's language.")
