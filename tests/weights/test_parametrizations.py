@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 
 import normkit
 from normkit import NormkitError, weights
-from normkit.weights.matrices import Layout
+from normkit.weights.core.matrices import Layout
 
 TIMM = json.loads((Path(__file__).parents[1] / "vectors/weights/std_conv.json").read_text())
 METHODS = [

@@ -10,7 +10,7 @@ from normkit._model.detect.sites import Site, find
 from normkit._model.select import Where, obstruction, outermost, select, select_modules, skip_reason
 from normkit._model.state import contiguous_if_frozen, group_norms
 from normkit._model.undo import Journal
-from normkit.adapt.undoing import sift
+from normkit.adapt.adaptation import sift
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.rewrite.changes import Changes, transaction

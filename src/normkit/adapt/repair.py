@@ -12,7 +12,7 @@ from normkit._model.moments import Observer, measure, spread
 from normkit._model.select import Where
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool, check_float
-from normkit.adapt.layers import Correctable, linear_layers
+from normkit.adapt.linear_layers import Correctable, linear_layers
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.functional.statistics import upcast

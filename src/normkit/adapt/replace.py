@@ -18,7 +18,7 @@ from normkit._model.select import Where, select, selectors, skip_reason
 from normkit._model.state import evaluating
 from normkit._model.undo import Journal
 from normkit._options import check_float, check_int
-from normkit.adapt.undoing import Adaptation, nothing_to_adapt
+from normkit.adapt.adaptation import Adaptation, nothing_to_adapt
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError, unknown
 from normkit.nn.core.blend import Blend

@@ -14,9 +14,9 @@ from normkit._model.select import Where
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._options import check_bool
-from normkit.adapt.layers import WANTED, Correctable, linear_layers
+from normkit.adapt.adaptation import nothing_to_adapt
+from normkit.adapt.linear_layers import WANTED, Correctable, linear_layers
 from normkit.adapt.repair import Repair, measure_outputs
-from normkit.adapt.undoing import nothing_to_adapt
 from normkit.catalog import register
 from normkit.quantization.expectation import Expectations
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer

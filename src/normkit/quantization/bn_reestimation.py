@@ -13,9 +13,9 @@ from normkit._model.inputs import Example, tensors_in
 from normkit._model.select import Where, select
 from normkit._model.state import evaluating
 from normkit._options import check_bool, check_float, check_fraction, check_int
+from normkit.adapt.adaptation import sift
 from normkit.adapt.domain.adabn import WANTED, recalibrate, without_statistics
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
-from normkit.adapt.undoing import sift
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError, RewriteError
 from normkit.quantization.quantizer import Quantizer, check_quantizer, run_quantizer

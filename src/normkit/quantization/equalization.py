@@ -15,9 +15,9 @@ from normkit._model.trace.linears import as_linear
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit._options import check_bool
+from normkit.adapt.adaptation import nothing_to_adapt
 from normkit.adapt.forward_override import batch_norm_of
-from normkit.adapt.layers import Correctable, linear_layers
-from normkit.adapt.undoing import nothing_to_adapt
+from normkit.adapt.linear_layers import Correctable, linear_layers
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.quantization.expectation import Gaussian, note_output, noted_output

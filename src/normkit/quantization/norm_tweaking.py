@@ -17,8 +17,8 @@ from normkit._model.masks import real_rows
 from normkit._model.select import Where, ancestors, outermost, select, select_modules
 from normkit._model.state import evaluating, safe_group_norm
 from normkit._options import check_float, check_int
+from normkit.adapt.adaptation import nothing_to_adapt, sift
 from normkit.adapt.freeze import norm_parameters, untrainable
-from normkit.adapt.undoing import nothing_to_adapt, sift
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.functional.statistics import upcast

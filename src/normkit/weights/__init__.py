@@ -1,18 +1,21 @@
 """Normalization of weights, and the initializations and blocks that stand in for norms."""
 
 from normkit._exports import publish
+from normkit.weights.activation_gain import activation_gain
+from normkit.weights.core.parametrize import remove
 from normkit.weights.fixup import FixupBias, FixupBlock, FixupHead, fixup_param_groups
-from normkit.weights.gains import activation_gain
-from normkit.weights.initialization import lsuv, self_normalizing_init
-from normkit.weights.lengths import weight_conditioning, weight_norm
-from normkit.weights.normalizer_free import NormalizerFreeBlock, ScaledActivation
-from normkit.weights.parametrizing import remove
-from normkit.weights.perceptrons import isometry_gap, orthogonal_mlp, self_normalizing_mlp
+from normkit.weights.lsuv import lsuv, self_normalizing_init
+from normkit.weights.mlps import isometry_gap, orthogonal_mlp, self_normalizing_mlp
+from normkit.weights.nfnet import NormalizerFreeBlock, ScaledActivation
 from normkit.weights.propagation import Propagation, signal_propagation
-from normkit.weights.spectral import spectral_norm
+from normkit.weights.spectral_norm import spectral_norm
 from normkit.weights.sphere import UnitEmbedding, UnitLinear
-from normkit.weights.standardization import scaled_weight_standardization, weight_standardization
-from normkit.weights.variance import TargetVariance
+from normkit.weights.target_variance import TargetVariance
+from normkit.weights.weight_norm import weight_conditioning, weight_norm
+from normkit.weights.weight_standardization import (
+    scaled_weight_standardization,
+    weight_standardization,
+)
 
 __all__ = [
     "FixupBias",

@@ -9,7 +9,7 @@ from normkit._model.inputs import check_model
 from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
-from normkit.weights.normalizer_free import ResidualBlock
+from normkit.weights.nfnet import ResidualBlock
 
 
 class Scalar(nn.Module):

@@ -13,7 +13,7 @@ from normkit._model.select import Where, select_modules
 from normkit._options import check_float
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast
-from normkit.weights.normalizer_free import NormalizerFreeBlock, ResidualBlock
+from normkit.weights.nfnet import NormalizerFreeBlock, ResidualBlock
 
 
 class Propagation(NamedTuple):

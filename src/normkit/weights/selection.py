@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from normkit._model.inputs import DataError, check_model
 from normkit._model.select import Where, layer_sites, select
 from normkit.errors import OptionError
-from normkit.weights.matrices import TABLES, Layout, Matrix, matrices
+from normkit.weights.core.matrices import TABLES, Layout, Matrix, matrices
 
 
 class Chosen(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site, find
 from normkit._model.select import Where, select
 from normkit._options import check_float, check_fraction, check_int
+from normkit.adapt.adaptation import sift
 from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
-from normkit.adapt.undoing import sift
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.nn.core.passes import require_a_graph

@@ -13,10 +13,10 @@ from normkit._model.hooks import StopForward, around_forward, in_call_order
 from normkit._model.inputs import Example, tensors_in
 from normkit._model.select import Where, outermost, select, select_modules
 from normkit._options import check_bool, check_int
+from normkit.adapt.adaptation import Adaptation, sift
 from normkit.adapt.continual.tasks import TaskAware
 from normkit.adapt.forward_override import unavailable
 from normkit.adapt.freeze import freeze_all_but
-from normkit.adapt.undoing import Adaptation, sift
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.statistics import upcast

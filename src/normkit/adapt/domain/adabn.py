@@ -15,8 +15,8 @@ from normkit._model.moments import Observer, measure
 from normkit._model.select import Where, obstruction, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool, check_fraction
+from normkit.adapt.adaptation import nothing_to_adapt, sift
 from normkit.adapt.forward_override import unavailable
-from normkit.adapt.undoing import nothing_to_adapt, sift
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.nn.core.running import RunningNorm

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Site, find
 from normkit._model.select import Where, select
 from normkit._options import check_fraction
+from normkit.adapt.adaptation import sift
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
-from normkit.adapt.undoing import sift
 from normkit.catalog import register
 from normkit.errors import InputError, unknown
 from normkit.functional.checks import check_input

@@ -12,8 +12,8 @@ from normkit._model.detect.spec import member
 from normkit._model.select import Where, select
 from normkit._model.undo import Journal
 from normkit._options import check_bool
+from normkit.adapt.adaptation import Adaptation, sift
 from normkit.adapt.domain.adabn import WANTED, holders_in, recalibrate, without_statistics
-from normkit.adapt.undoing import Adaptation, sift
 from normkit.errors import InputError, OptionError, RewriteError, unknown
 from normkit.rewrite.changes import Changes, transaction
 

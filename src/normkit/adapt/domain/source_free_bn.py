@@ -11,11 +11,11 @@ from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import member
 from normkit._model.select import Where, select
 from normkit._options import check_bool, check_float, check_int
+from normkit.adapt.adaptation import Adaptation, sift
 from normkit.adapt.domain.adabn import recalibrate
 from normkit.adapt.domain.alpha_bn import log_probabilities
 from normkit.adapt.forward_override import BatchNormOverride, no_batch_norm
 from normkit.adapt.freeze import freeze_all_but
-from normkit.adapt.undoing import Adaptation, sift
 from normkit.catalog import register
 from normkit.errors import OptionError, RewriteError
 from normkit.functional.statistics import upcast

@@ -15,7 +15,7 @@ from normkit.lab.data.images import Images
 from normkit.lab.evonorm_search.record import SearchSettings
 from normkit.lab.models.resnet import MapNormPlan, ResNet
 from normkit.lab.seeding import seeded
-from normkit.weights.normalizer_free import ScaledActivation, SqueezeExcite
+from normkit.weights.nfnet import ScaledActivation, SqueezeExcite
 
 _EVALUATION_BATCH = 256
 _EXPANSION = 3

@@ -11,7 +11,7 @@ from normkit import catalog
 from normkit._options import check_fraction, check_int
 from normkit.errors import OptionError, unknown
 from normkit.nn.placements.residual import Block, Residual
-from normkit.weights.matrices import CONVOLUTIONS, layers, plain_matrices
+from normkit.weights.core.matrices import CONVOLUTIONS, layers, plain_matrices
 
 KINDS = ("attention", "cross_attention", "mlp")
 

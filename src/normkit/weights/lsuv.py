@@ -9,8 +9,8 @@ from normkit._model.select import Where
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
-from normkit.weights.calibration import Projection, calibrate
-from normkit.weights.parametrizing import Model
+from normkit.weights.core.calibration import Projection, calibrate
+from normkit.weights.core.parametrize import Model
 from normkit.weights.selection import choose_editable, refusal
 
 

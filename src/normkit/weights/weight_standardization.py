@@ -8,9 +8,9 @@ from normkit._options import check_bool, check_float
 from normkit.catalog import register
 from normkit.errors import unknown
 from normkit.functional.statistics import centre
-from normkit.weights.gains import Activation, activation_gain
-from normkit.weights.matrices import Layout, Matrix
-from normkit.weights.parametrizing import Model, RowParametrization, install
+from normkit.weights.activation_gain import Activation, activation_gain
+from normkit.weights.core.matrices import Layout, Matrix
+from normkit.weights.core.parametrize import Model, RowParametrization, install
 from normkit.weights.selection import choose_editable, refusal
 
 

@@ -9,7 +9,7 @@ from normkit._model.select import Where, layer_sites, select
 from normkit._model.trace.graph import Blocked, Call, Node
 from normkit._model.trace.linears import Linear, as_linear
 from normkit._model.trace.traced_model import TracedModel
-from normkit.adapt.undoing import nothing_to_adapt
+from normkit.adapt.adaptation import nothing_to_adapt
 from normkit.rewrite.absorption import Layer, editable_layers
 
 WANTED = "linear layer or convolution that can be corrected"

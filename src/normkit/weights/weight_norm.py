@@ -9,9 +9,9 @@ from normkit._model.select import Where
 from normkit._options import check_float
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
-from normkit.weights.calibration import Projection, calibrate
-from normkit.weights.matrices import Layout
-from normkit.weights.parametrizing import Model, RowParametrization, install
+from normkit.weights.core.calibration import Projection, calibrate
+from normkit.weights.core.matrices import Layout
+from normkit.weights.core.parametrize import Model, RowParametrization, install
 from normkit.weights.selection import choose_editable
 
 

@@ -12,8 +12,8 @@ from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
-from normkit.weights.gains import Activation, activation_function
-from normkit.weights.initialization import self_normalizing_init
+from normkit.weights.activation_gain import Activation, activation_function
+from normkit.weights.lsuv import self_normalizing_init
 
 
 @register(

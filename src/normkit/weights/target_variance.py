@@ -7,7 +7,7 @@ from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import OptionError
 from normkit.functional.statistics import upcast
-from normkit.weights.matrices import Matrix, plain_matrices
+from normkit.weights.core.matrices import Matrix, plain_matrices
 
 
 def _watched(part: nn.Module) -> list[Matrix]:

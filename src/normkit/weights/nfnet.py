@@ -10,8 +10,8 @@ from normkit._options import check_bool, check_float, check_fraction, check_int
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
-from normkit.weights.gains import Activation, activation_function, activation_gain
-from normkit.weights.standardization import scaled_weight_standardization
+from normkit.weights.activation_gain import Activation, activation_function, activation_gain
+from normkit.weights.weight_standardization import scaled_weight_standardization
 
 
 class ResidualBlock(nn.Module):

@@ -12,7 +12,7 @@ from normkit._model.select import Where
 from normkit._options import check_bool
 from normkit.errors import OptionError
 from normkit.functional.statistics import upcast
-from normkit.weights.matrices import Layout, Matrix
+from normkit.weights.core.matrices import Layout, Matrix
 from normkit.weights.selection import Chosen, choose, holders
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,0 +1,1 @@
+"""What the methods on weights share: finding matrices, parametrizing them, and calibrating."""
