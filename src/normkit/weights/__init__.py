@@ -4,10 +4,19 @@ from normkit._exports import publish
 from normkit.weights.activation_gain import activation_gain
 from normkit.weights.core.parametrize import remove
 from normkit.weights.fixup import FixupBias, FixupBlock, FixupHead, fixup_param_groups
-from normkit.weights.lsuv import lsuv, self_normalizing_init
-from normkit.weights.mlps import isometry_gap, orthogonal_mlp, self_normalizing_mlp
-from normkit.weights.nfnet import NormalizerFreeBlock, ScaledActivation
-from normkit.weights.propagation import Propagation, signal_propagation
+from normkit.weights.lsuv import lsuv
+from normkit.weights.mlps import (
+    isometry_gap,
+    orthogonal_mlp,
+    self_normalizing_init,
+    self_normalizing_mlp,
+)
+from normkit.weights.nfnet import (
+    NormalizerFreeBlock,
+    Propagation,
+    ScaledActivation,
+    signal_propagation,
+)
 from normkit.weights.spectral_norm import spectral_norm
 from normkit.weights.sphere import UnitEmbedding, UnitLinear
 from normkit.weights.target_variance import TargetVariance

@@ -1,4 +1,4 @@
-"""Initializations of an existing model that keep the signal's variance at one."""
+"""LSUV: layer-sequential unit-variance initialization."""
 
 from typing import Any
 
@@ -8,10 +8,9 @@ from torch import nn
 from normkit._model.select import Where
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
-from normkit.functional.statistics import upcast
 from normkit.weights.core.calibration import Projection, calibrate
+from normkit.weights.core.matrices import choose_editable, refusal
 from normkit.weights.core.parametrize import Model
-from normkit.weights.selection import choose_editable, refusal
 
 
 @register(
@@ -69,27 +68,4 @@ def lsuv(
         )
 
     calibrate(module, choose_editable(module, where), example, nn.init.orthogonal_, correct)
-    return module
-
-
-@torch.no_grad()
-def self_normalizing_init(module: Model, *, where: Where = None) -> Model:
-    """Draw weights from ``N(0, 1 / fan_in)`` and zero the biases, as SELU needs.
-
-    torch's ``calculate_gain("selu")`` is 3/4, and would move the fixed point. From
-    "Self-Normalizing Neural Networks", arXiv:1706.02515.
-
-    Args:
-        module: A layer or a whole model. Its weights are replaced, and it is returned.
-        where: A kind, a glob over names, a class, a predicate, or a list of these.
-
-    Example:
-        >>> round(self_normalizing_init(nn.Linear(100, 100)).weight.std().item(), 2)
-        0.1
-    """
-    for matrix, layout in choose_editable(module, where):
-        rows = torch.randn_like(upcast(layout.rows(matrix.weight)))
-        matrix.weight.copy_(layout.restore(rows / rows.size(1) ** 0.5, matrix.weight))
-        if matrix.bias is not None:
-            matrix.bias.zero_()
     return module

@@ -1,4 +1,4 @@
-"""Two multi-layer perceptrons that stay trainable at any depth."""
+"""MLPs that stay trainable at any depth: self-normalizing networks, and orthogonal ones."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._model.select import Where
 from normkit._options import check_bool, check_float, check_int
 from normkit.catalog import register
 from normkit.errors import InputError, OptionError
 from normkit.functional.checks import check_input
 from normkit.functional.statistics import upcast
 from normkit.weights.activation_gain import Activation, activation_function
-from normkit.weights.lsuv import self_normalizing_init
+from normkit.weights.core.matrices import choose_editable
+from normkit.weights.core.parametrize import Model
 
 
 @register(
@@ -47,6 +49,29 @@ def self_normalizing_mlp(
         if dropout:
             model.append(nn.AlphaDropout(dropout))
     return self_normalizing_init(model.append(nn.Linear(*last, device=device, dtype=dtype)))
+
+
+@torch.no_grad()
+def self_normalizing_init(module: Model, *, where: Where = None) -> Model:
+    """Draw weights from ``N(0, 1 / fan_in)`` and zero the biases, as SELU needs.
+
+    torch's ``calculate_gain("selu")`` is 3/4, and would move the fixed point. From
+    "Self-Normalizing Neural Networks", arXiv:1706.02515.
+
+    Args:
+        module: A layer or a whole model. Its weights are replaced, and it is returned.
+        where: A kind, a glob over names, a class, a predicate, or a list of these.
+
+    Example:
+        >>> round(self_normalizing_init(nn.Linear(100, 100)).weight.std().item(), 2)
+        0.1
+    """
+    for matrix, layout in choose_editable(module, where):
+        rows = torch.randn_like(upcast(layout.rows(matrix.weight)))
+        matrix.weight.copy_(layout.restore(rows / rows.size(1) ** 0.5, matrix.weight))
+        if matrix.bias is not None:
+            matrix.bias.zero_()
+    return module
 
 
 class OrthogonalLinear(nn.Linear):

@@ -7,9 +7,8 @@ from normkit._model.select import Where
 from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
-from normkit.weights.core.matrices import Layout
+from normkit.weights.core.matrices import Layout, choose_editable
 from normkit.weights.core.parametrize import Model, RowParametrization, install
-from normkit.weights.selection import choose_editable
 
 _WARM_UP = 15
 

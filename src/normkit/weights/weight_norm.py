@@ -10,9 +10,8 @@ from normkit._options import check_float
 from normkit.catalog import register
 from normkit.functional.statistics import upcast
 from normkit.weights.core.calibration import Projection, calibrate
-from normkit.weights.core.matrices import Layout
+from normkit.weights.core.matrices import Layout, choose_editable
 from normkit.weights.core.parametrize import Model, RowParametrization, install
-from normkit.weights.selection import choose_editable
 
 
 class LengthAndDirection(RowParametrization):

@@ -9,9 +9,8 @@ from normkit.catalog import register
 from normkit.errors import unknown
 from normkit.functional.statistics import centre
 from normkit.weights.activation_gain import Activation, activation_gain
-from normkit.weights.core.matrices import Layout, Matrix
+from normkit.weights.core.matrices import Layout, Matrix, choose_editable, refusal
 from normkit.weights.core.parametrize import Model, RowParametrization, install
-from normkit.weights.selection import choose_editable, refusal
 
 
 class Standardized(RowParametrization):

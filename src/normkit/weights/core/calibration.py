@@ -13,8 +13,14 @@ from normkit._model.batches import joined
 from normkit._model.hooks import around_forward
 from normkit._model.undo import Journal
 from normkit.functional.statistics import upcast
-from normkit.weights.core.matrices import SEPARATE_PROJECTIONS, Layout, Matrix
-from normkit.weights.selection import Chosen, holders, refusal
+from normkit.weights.core.matrices import (
+    SEPARATE_PROJECTIONS,
+    Chosen,
+    Layout,
+    Matrix,
+    holders,
+    refusal,
+)
 
 
 @dataclass(frozen=True)

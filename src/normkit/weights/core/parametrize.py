@@ -12,8 +12,7 @@ from normkit._model.select import Where
 from normkit._options import check_bool
 from normkit.errors import OptionError
 from normkit.functional.statistics import upcast
-from normkit.weights.core.matrices import Layout, Matrix
-from normkit.weights.selection import Chosen, choose, holders
+from normkit.weights.core.matrices import Chosen, Layout, Matrix, choose, holders
 
 Model = TypeVar("Model", bound=nn.Module)
 
