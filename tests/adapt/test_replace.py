@@ -155,7 +155,7 @@ def test_removal_then_fold_leaves_no_norm_before_a_linear(name):
     optimizer.step()
     removal.finish()
     expected = model(other)[0]
-    normkit.fold(model, example)
+    normkit.fold(model, example, keep_features=False)
     assert len(normkit.find(model)) == model.config.tie_word_embeddings  # a tied head keeps one
     assert_near(model(other)[0], expected, 1e-5)
 
@@ -184,7 +184,10 @@ def test_misuse_is_named_and_undo_restores(tmp_path):
     ]:
         with pytest.raises(normkit.NormkitError, match=message):
             call()
-    assert all("finish()" in why for why in normkit.fold(model, ids()).skipped.values())
+    assert all(
+        "finish()" in why
+        for why in normkit.fold(model, ids(), keep_features=False).skipped.values()
+    )
     replacement.changes.undo()
     assert snapshot(model) == before
 

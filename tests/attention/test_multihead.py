@@ -208,7 +208,7 @@ def test_a_norm_folds_into_the_projections(name):
     model = nn.Sequential(randomized(nn.LayerNorm(DIM)), build(name)).float().eval()
     x, other = tokens(5).float(), tokens(8).float()
     before = model(other)
-    assert "0" in normkit.fold(model, x).changed
+    assert "0" in normkit.fold(model, x, keep_features=False).changed
     assert_near(model(other), before, 1e-4)
 
 

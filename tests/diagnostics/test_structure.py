@@ -116,7 +116,7 @@ def test_foldable_and_convertible_are_what_the_rewrites_then_do():
 
 def test_a_path_that_only_the_whole_batch_takes():
     model = Wired(
-        lambda m, x: m.head(m.norm(x)) if len(x) > 2 else x,
+        lambda m, x: x + m.head(m.norm(x)) if len(x) > 2 else x,
         norm=nn.LayerNorm(4),
         head=nn.Linear(4, 4),
     )

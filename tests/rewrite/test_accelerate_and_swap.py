@@ -188,6 +188,8 @@ def test_a_swap_takes_effect_on_torchs_encoder_fast_path(norm_first, target):
     normkit.swap(model, target)
     for mask in (None, padding):
         expected = model.train()(x, src_key_padding_mask=mask)
+        if mask is not None and not norm_first:  # as torch's own Post-LN encoder gives in eval
+            expected = expected.masked_fill(mask[..., None], 0)
         with torch.no_grad():
             assert_near(model.eval()(x, src_key_padding_mask=mask), expected)
 

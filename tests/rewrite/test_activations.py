@@ -206,7 +206,7 @@ def test_a_failed_swap_leaves_the_activations():
     model = nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(), nn.BatchNorm2d(40), nn.ReLU())
     before = snapshot(model)
     with pytest.raises(NormkitError, match="40 channels do not split into 32 groups"):
-        normkit.swap(model, "evonorm_s0")
+        normkit.swap(model, "evonorm_s0", num_groups=32)
     assert snapshot(model) == before
 
 

@@ -12,18 +12,19 @@ from support.rewrite import ready
 import normkit
 
 # How many norms accelerate, swap (RMSNorm to SeeDNorm), fold and to_rmsnorm must each change.
+# fold leaves the last norm before a head.
 EXPECTED = {
-    "llama": [7, 7, 7, 0],
+    "llama": [7, 7, 6, 0],
     "gemma2": [13, 13, 6, 0],  # half of its norms follow a branch, and the head is tied
-    "qwen3": [13, 13, 7, 0],  # its QK norms feed the rotary embedding
-    "mixtral": [7, 7, 7, 0],
+    "qwen3": [13, 13, 6, 0],  # its QK norms feed the rotary embedding
+    "mixtral": [7, 7, 6, 0],
     "t5": [17, 17, 15, 0],
-    "bert": [8, 0, 1, 0],  # Post-LN: only the last block's norm has no residual to feed
+    "bert": [8, 0, 0, 0],  # Post-LN: each norm feeds a residual or a head
     "whisper": [17, 0, 15, 17],
     "gpt2": [7, 0, 6, 7],
-    "roberta-prelayernorm": [9, 0, 7, 7],
+    "roberta-prelayernorm": [9, 0, 6, 7],
     "opt": [7, 0, 6, 7],
-    "vit": [7, 0, 7, 7],
+    "vit": [7, 0, 6, 7],
     "dinov2": [7, 0, 6, 7],
     "resnet": [0, 0, 29, 0],
 }

@@ -17,7 +17,7 @@ def folded(model, *shape):
     """Fold on one input, and check on another."""
     other = torch.randn(3, *shape) + 1
     expected = ready(model)(other)
-    changes = normkit.fold(model, torch.randn(2, *shape))
+    changes = normkit.fold(model, torch.randn(2, *shape), keep_features=False)
     assert_near(model(other), expected, 1e-5)
     return changes
 
@@ -84,7 +84,7 @@ def test_a_weight_between_two_norms_is_computed_in_float64_and_rounded_once():
 def test_gains_move_into_every_reader_and_are_left_neutral(norm, bias):
     model, other = ready(PreLN(norm, bias=bias)), ids(3, 7)
     expected = model(other)
-    assert len(normkit.fold(model, ids()).changed) == 4
+    assert len(normkit.fold(model, ids(), keep_features=False).changed) == 4
     assert_near(model(other), expected, 1e-5)
     assert model.norm.weight.eq(0 if norm is GemmaRMSNorm else 1).all()
     assert normkit.fold(model, ids()).changed == []

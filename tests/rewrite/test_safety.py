@@ -24,7 +24,7 @@ from normkit.rewrite import edits
 REWRITES = {
     "accelerate": normkit.accelerate,
     "swap": lambda model, example, **options: normkit.swap(model, "layernorm", example, **options),
-    "fold": normkit.fold,
+    "fold": functools.partial(normkit.fold, keep_features=False),
     "to_rmsnorm": normkit.to_rmsnorm,
     "training form": functools.partial(normkit.to_rmsnorm, form="training"),
     "compressed": functools.partial(normkit.to_rmsnorm, form="compressed"),
@@ -132,7 +132,7 @@ def test_the_originals_are_freed_with_the_changes():
     storage = weakref.ref(model.head.weight.untyped_storage())
     gc.disable()
     try:
-        changes = normkit.fold(model, ids())
+        changes = normkit.fold(model, ids(), keep_features=False)
         assert storage() is not None
         del changes
         assert storage() is None

@@ -23,7 +23,7 @@ def without_norms(task: Task, model: nn.Module, steps: int, rate: float, seed: i
     )
     task.fit(model, steps, rate, seed)
     removal.finish()
-    normkit.fold(model, data[0])
+    normkit.fold(model, data[0], keep_features=False)
     return model
 
 
@@ -47,7 +47,7 @@ def unified_folded(folder: Path, seeds: int, *, steps: int, turns: int) -> Findi
         unfolded = task.fit(normkit.lab.GPT("unifiednorm", seed=seed), steps, 0.006, seed)
         example, tokens = task.inputs(2, seed + 1)
         folded = copy.deepcopy(unfolded)
-        normkit.fold(folded, example)
+        normkit.fold(folded, example, keep_features=False)
         models = {"folded": folded, "unfolded": unfolded, "LayerNorm": normkit.lab.GPT().eval()}
         for (runtime, prepare), x in itertools.product(runtimes.items(), (tokens[:1], tokens)):
             with torch.no_grad():

@@ -176,7 +176,12 @@ class Example:
         return type(self)(_copied(self.args), _copied(dict(self.kwargs)))
 
     def run(
-        self, model: nn.Module, *, training: bool = False, seeded: bool = True, under: Any = None
+        self,
+        model: nn.Module,
+        *,
+        training: bool | None = False,
+        seeded: bool = True,
+        under: Any = None,
     ) -> list[Tensor]:
         """Return every tensor in the model's output, as it is while :func:`evaluating`."""
         fresh = self.copy()

@@ -39,12 +39,14 @@ def preserved(model: nn.Module, *, random_state: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module, *, training: bool = False, seeded: bool = True) -> Iterator[None]:
+def evaluating(
+    model: nn.Module, *, training: bool | None = False, seeded: bool = True
+) -> Iterator[None]:
     """Run the model eagerly, in one mode and without gradients, and leave it :func:`preserved`.
 
     Args:
         model: Any module.
-        training: Use training mode, and not eval.
+        training: Use training mode, and not eval. None leaves each module in its own.
         seeded: Make the same random draws each time. Otherwise they come from the user's
             generators, and advance them.
     """
@@ -62,8 +64,9 @@ def evaluating(model: nn.Module, *, training: bool = False, seeded: bool = True)
             for device in _accelerators(model):
                 state = torch.Generator(device).manual_seed(0).get_state()
                 torch.get_device_module(device).set_rng_state(state, device)
-        for module in model.modules():
-            _set_mode(module, training)
+        if training is not None:
+            for module in model.modules():
+                _set_mode(module, training)
         yield
 
 

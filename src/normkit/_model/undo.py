@@ -6,11 +6,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from normkit._model.detect.standin import named_tensors
 
 _ABSENT = object()
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAMPLE_SIZE = 1024
 
 
 class Journal:
@@ -52,7 +55,10 @@ class Journal:
         self.put(table, key, hook)
         cast("OrderedDict[int, Any]", table).move_to_end(key, last=pre != outermost)
         if with_kwargs:
-            self.put(module._forward_pre_hooks_with_kwargs, key, True)
+            flags = (
+                module._forward_pre_hooks_with_kwargs if pre else module._forward_hooks_with_kwargs
+            )
+            self.put(flags, key, True)
 
     def set_values(self, tensor: Tensor, values: Tensor) -> None:
         """Give a parameter new values. The object stays, so an optimizer still trains it."""
@@ -110,3 +116,43 @@ class Journal:
         except BaseException:
             self.undo()
             raise
+
+
+class WeightsWatch:
+    """Tells whether a model's weights have changed, other than by a move to a device or a dtype."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._then = {name: (_checksum(p), _sample(p)) for name, p in self._parameters().items()}
+
+    def first_changed(self) -> str:
+        """Name a parameter that has changed, if any has."""
+        now = self._parameters()
+        for name in self._then.keys() & now.keys():
+            (checksum, sample), parameter = self._then[name], now[name]
+            if parameter.dtype == sample.dtype:
+                is_same = _checksum(parameter) == checksum
+            else:
+                is_same = torch.equal(_sample(parameter), sample.to(parameter.dtype))
+            if not is_same:
+                return name
+        return ""
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {
+            name: parameter.detach()
+            for name, parameter in self._model.named_parameters()
+            if type(parameter) is nn.Parameter
+            and parameter.is_floating_point()
+            and not parameter.is_meta
+        }
+
+
+def _checksum(x: Tensor) -> int:
+    """A sum of the bits, which is the same on any device and in any order."""
+    integer = _INTEGERS[x.element_size()]
+    return int(x.view(integer).sum(dtype=integer))
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x.flatten()[:: x.numel() // _SAMPLE_SIZE | 1].to("cpu", copy=True)

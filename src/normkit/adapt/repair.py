@@ -88,7 +88,7 @@ def renormalize(
     }
     measure(model, observers, examples, exact=exact, progress=progress)
 
-    with transaction(model) as (changes, journal):
+    with transaction(model, until_trained=True) as (changes, journal):
         changes.skipped, absorption = skipped, Absorption(survey)
         for name, observer in observers.items():
             absorption.add([layers[name].layer], observer.affine(), on_input=False)

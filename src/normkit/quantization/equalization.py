@@ -66,7 +66,7 @@ def equalize(
     where = None if where is None else selectors(where)  # both are read twice
     absorb_biases, survey = check_bool("absorb_biases", absorb_biases), TracedModel(model, example)
     baseline = Baseline(model, survey.examples)
-    with transaction(model) as (changes, journal):
+    with transaction(model, until_trained=True) as (changes, journal):
         _fold(changes, journal, survey, linear_layers(survey, where)[0])
         survey = TracedModel(model, example) if changes.changed else survey
         layers, changes.skipped = linear_layers(survey, where)

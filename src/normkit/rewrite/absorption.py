@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from normkit._model.select import ancestors
 from normkit._model.trace.channelwise import step_from, step_into
 from normkit._model.trace.graph import Blocked, Node, Value
-from normkit._model.trace.linears import Linear, Wiring, as_linear, in_float64
+from normkit._model.trace.linears import Linear, Wiring, as_linear, in_float64, to_float64
 from normkit._model.trace.traced_model import TracedModel, is_matrix, unseen_path
 from normkit._model.undo import Journal
 from normkit.rewrite import edits
@@ -29,18 +30,28 @@ class Layer:
 
 
 def readers(
-    survey: TracedModel, site: str, nodes: list[Node], axis: int, *, shifted: bool
+    survey: TracedModel,
+    site: str,
+    nodes: list[Node],
+    axis: int,
+    *,
+    shifted: bool,
+    keep_features: bool = False,
 ) -> list[Layer]:
-    """Return every layer that reads a norm's output, if all can take its gain and bias."""
+    """Return every layer that reads a norm's output, if all can take its gain and bias.
+
+    With ``keep_features``, that output must also be one that users are unlikely to take.
+    """
     found: list[Linear] = []
     factors: dict[nn.Parameter, float] = {}
     # With each value goes the number that a constant has been multiplied by, or NaN if unknown.
     pending = [(node.outputs[0].value, node.outputs[0].channels(axis), 1.0) for node in nodes]
-    width, modules = pending[0][1].size, {site}
+    width, modules, exposed = pending[0][1].size, {site}, ""
     while pending:
         value, channels, factor = pending.pop()
         if value.returned:
             raise Blocked("its output is part of the model's output")
+        exposed = exposed or survey.returning(value, site)
         for node, ref in value.readers:
             modules.add(node.module)
             linear, passage = as_linear(node), step_from(node, ref, channels)
@@ -51,6 +62,8 @@ def readers(
                         "its bias would meet zero padding or a mask on the way to a reader"
                     )
                 found.append(linear)
+            elif node.is_dropout:
+                raise Blocked("its output passes an active dropout; call model.eval()")
             elif passage and len(passage[0].operands) == 1 and not passage[0].offset:
                 if node.overwrites:
                     raise Blocked("its output is changed in place")
@@ -66,7 +79,32 @@ def readers(
     if not layers:
         raise Blocked("nothing reads its output")
     require_all_paths_seen(survey, modules, width)
+    if keep_features and (exposed or _is_last_before_head(survey, site, nodes[0])):
+        why = f"{exposed!r} returns its output" if exposed else "it is the last norm before a head"
+        raise Blocked(f"{why}, so those features stay as they are unless keep_features=False")
     return layers
+
+
+def _is_last_before_head(survey: TracedModel, site: str, norm: Node) -> bool:
+    """Whether the whole stream passes through this norm, and then through no other.
+
+    A flag, a method such as ``forward_features`` or an ``nn.Identity`` in the head's place then
+    gives its output. A plain ``nn.Sequential`` has no head apart from its other layers.
+    """
+    around = map(survey.model.get_submodule, ancestors(site))
+    if all(type(module) is nn.Sequential for module in around):
+        return False
+    if len(norm.args["inputs"][0].value.readers) > 1:  # it starts a residual branch
+        return False
+    pending, seen = [norm], set()
+    while pending:
+        for later, _ in (use for output in pending.pop().outputs for use in output.value.readers):
+            if later.op == "norm":
+                return False
+            if later not in seen:
+                seen.add(later)
+                pending.append(later)
+    return True
 
 
 def _describe(node: Node) -> str:
@@ -173,11 +211,19 @@ def _shared_bias(survey: TracedModel, layer: Layer, role: str) -> nn.Parameter |
     around = (survey.model.get_submodule(".".join(parts[:end])) for end in range(len(parts)))
     if any(callable(getattr(type(module), "merge", None)) for module in around):
         raise Blocked(f"{role} belongs to an adapter, which would lose a new bias when merged")
+    if name and _would_drop_a_bias(survey.model.get_submodule(name.rpartition(".")[0])):
+        raise Blocked(f"{role} has no bias, and its parent would lose a new one in fusing it")
     code = getattr(type(holder).forward, "__code__", None)
     takes_bias = getattr(holder, "bias", ...) is None and "bias" in getattr(code, "co_names", ())
     if key != "weight" or not takes_bias or any(use.node.module != name for use in layer.uses):
         raise Blocked(f"{role} has no bias, and cannot be given one")
     return None
+
+
+def _would_drop_a_bias(parent: nn.Module) -> bool:
+    """Whether it can fuse its layers and has noted that they lack biases, as diffusers' do."""
+    noted = any("bias" in name and value is False for name, value in vars(parent).items())
+    return noted and any(name.startswith("fuse") for name in dir(type(parent)))
 
 
 @dataclass
@@ -238,14 +284,14 @@ def _product(block: Tensor, *factors: Tensor, centred_along: int | None) -> Tens
 
 def _new_bias(edit: _Edit, bias: Tensor) -> Tensor:
     weight, wiring = edit.layer.weight, edit.layer.wiring
-    values = bias.double().flatten()
+    values = to_float64(bias).flatten()
     if edit.before and edit.before[1].any():
         assert wiring.outputs is not None
-        shift = wiring.spread(edit.before[1], weight, over_inputs=True).expand_as(weight)
+        shift = wiring.spread(edit.before[1], weight, over_inputs=True).expand(weight.shape)
         blocks = (t.movedim(wiring.outputs, 0).split(64) for t in (weight, shift))
         pairs = zip(*blocks, strict=True)
-        values = values + torch.cat([(w.double() * s).flatten(1).sum(1) for w, s in pairs])
+        values = values + torch.cat([(to_float64(w) * s).flatten(1).sum(1) for w, s in pairs])
     if edit.after:
         scale, shift = (vector.to(values.device) for vector in edit.after)
         values = values * scale + shift
-    return values.view(bias.shape).to(bias.dtype)
+    return values.view(bias.shape).to(bias.dtype).to(bias.device)

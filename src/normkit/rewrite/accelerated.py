@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from normkit import functional
 from normkit._model.detect.spec import NormSpec, apply_tail, member
+from normkit._model.detect.standin import attributes
 from normkit._model.hooks import sole_input
 from normkit.functional.backend import current_backend, fall_back
 from normkit.functional.shortcut import shortcut
 from normkit.nn.core.base import attribute
 from normkit.rewrite.accelerated_maps import FORMULAS, leaves_to_torch, run_map_kernel
+from normkit.rewrite.hooks import subclass
 
 # The values from which our LayerNorm overtakes torch's. Inside a model our Python runs from cold
 # caches, at several times its cost in a loop, so this lies well above where the two meet alone.
@@ -29,10 +31,12 @@ def accelerated_class(original: Any) -> type[nn.Module]:
 
     fused_already = issubclass(original, nn.LayerNorm)
 
-    @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A compiler fuses the module's own code, and an export should keep its operations.
-        if not torch.compiler.is_compiling():
+        if (
+            not torch.compiler.is_compiling()
+            and self._normkit_settings.items() <= vars(self).items()
+        ):
             x = args[0] if len(args) == 1 and not kwargs else sole_input(args, kwargs)
             if fused_already and _too_small(x):
                 return original.forward(self, *args, **kwargs)
@@ -44,21 +48,21 @@ def accelerated_class(original: Any) -> type[nn.Module]:
         fall_back("this call is not one that the module was probed on", current_backend())
         return original.forward(self, *args, **kwargs)
 
-    def reduce(self: Any, protocol: int) -> Any:
-        return _new_instance, (original,), self.__getstate__()
+    def name(self: Any) -> str:
+        return f"{original._get_name(self)}[normkit]"
 
-    members = {
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        "__module__": original.__module__,
-        "_get_name": lambda self: f"{original._get_name(self)}[normkit]",
-        "_normkit_original": original,
+    return subclass(original, forward, accelerated_class, _get_name=name)
+
+
+def probed_settings(module: nn.Module, behaviour: NormSpec) -> dict[str, Any]:
+    """Return the attributes that the kernel takes for granted. It reads only eps on each call."""
+    return {
+        name: value
+        for name, value in attributes(module).items()
+        if isinstance(value, int | float | str | None)
+        and name != behaviour.eps_name
+        and name[0] != "_"
     }
-    return type(original.__name__, (original,), members)
-
-
-def _new_instance(original: Any) -> nn.Module:
-    return object.__new__(accelerated_class(original))
 
 
 def _member(module: nn.Module, name: str | None) -> Any:

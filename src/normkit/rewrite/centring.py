@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from normkit._model.detect.sites import Site
 from normkit._model.trace.channelwise import ZEROS, step_from, step_into
@@ -99,7 +99,9 @@ class _Planner:
         self._plan = Plan()
         self._boundaries: dict[Value, list[tuple[str, int | str | None]]] = {}
         for name, calls in self._graph.calls.items():
-            for call in calls:
+            # A copy of a traced module is built anew from its graph, without the centring.
+            is_traced = isinstance(survey.model.get_submodule(name), fx.GraphModule)
+            for call in () if is_traced else calls:
                 ends: dict[int | str | None, Ref | None] = {None: call.output}
                 for key, ref in (ends | call.inputs).items():
                     if ref and (key is None or name not in survey.by_name):
@@ -233,8 +235,7 @@ class _Planner:
             return [_Edge(node, linear.bias, linear.bias.channels(own), scale)]
         step = None if axis is None else step_into(node, axis)
         if step is None or step.offset:
-            cause = "a dropout" if _is_dropout(node) else node.describe()
-            raise Blocked(f"its input holds the output of {cause}, which has a mean")
+            raise Blocked(f"its input holds the output of {node.describe()}, which has a mean")
         if step.scale:
             if scale is not None or not self._scales_allowed:
                 raise Blocked("a per-channel scale acts on its input")
@@ -358,14 +359,6 @@ class _Planner:
             may_follow = around.start >= first_cut or is_layer
             if around.stop > first_cut and may_follow:
                 raise unseen_path(holder)
-
-
-def _is_dropout(node: Node) -> bool:
-    """On the CPU it is a product with a mask that was drawn and then scaled."""
-    mask = node.args.get("other") if node.op == "mul" else None
-    scaling = mask.value.producer if isinstance(mask, Ref) else None
-    drawing = scaling.overwrites.value.producer if scaling and scaling.overwrites else None
-    return node.op == "native_dropout" or bool(drawing and drawing.op == "bernoulli")
 
 
 def is_layer_norm(site: Site) -> bool:

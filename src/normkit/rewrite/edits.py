@@ -21,7 +21,7 @@ from normkit._model.detect.standin import attributes, named_tensors, own_class
 from normkit._model.undo import Journal
 from normkit.nn.core.running import RunningNorm
 from normkit.rewrite import hooks, targets
-from normkit.rewrite.accelerated import accelerated_class
+from normkit.rewrite.accelerated import accelerated_class, probed_settings
 from normkit.rewrite.activations import is_activation, own_activation
 
 _NOTES = "_normkit_edits"
@@ -55,16 +55,23 @@ def _note(journal: Journal, module: nn.Module, edit: str, **arguments: Any) -> N
     journal.set(module, _NOTES, (*notes(module), {"edit": edit, **arguments}))
 
 
+def _subclass(
+    journal: Journal, module: nn.Module, derive: Callable[[Any], type[nn.Module]]
+) -> None:
+    original = type(module)
+    journal.on_undo(lambda: setattr(module, "__class__", original))
+    module.__class__ = derive(original)
+
+
 def accelerate(
     journal: Journal, model: nn.Module, name: str, behaviour: NormSpec | None = None
 ) -> None:
     module = model.get_submodule(name)
-    original: Any = type(module)
     behaviour = behaviour or probe(module).behaviour
     if behaviour and behaviour.rounding:  # or it stays as it is, which is the same function
         journal.set(module, "_normkit_behaviour", behaviour)
-        journal.on_undo(lambda: setattr(module, "__class__", original))
-        module.__class__ = accelerated_class(original)
+        journal.set(module, "_normkit_settings", probed_settings(module, behaviour))
+        _subclass(journal, module, accelerated_class)
     _note(journal, module, "accelerate")
 
 
@@ -201,6 +208,8 @@ def bypass_fast_path(journal: Journal, model: nn.Module, norm: nn.Module) -> Non
         if isinstance(module, nn.TransformerEncoderLayer) and norm in module.modules():
             journal.set(module, "activation_relu_or_gelu", 0)
         if isinstance(module, nn.TransformerEncoder) and norm in module.layers.modules():
+            if getattr(module, "use_nested_tensor", False):
+                journal.hook(module.layers[-1], hooks.zero_padding, pre=False, with_kwargs=True)
             journal.set(module, "use_nested_tensor", False)
 
 
@@ -232,7 +241,13 @@ def centre(
         else:
             position = names.index(argument) if argument in names else None
             hook = hooks.Centre(axis, drop, position, argument)
-        journal.hook(module, hook.of_input, pre=True, with_kwargs=True)
+        if "forward" in vars(module):  # which would hide the class's
+            journal.hook(module, hook.of_input, pre=True, with_kwargs=True)
+        else:
+            earlier = vars(module).get("_normkit_centres", ())
+            journal.set(module, "_normkit_centres", (*earlier, hook))
+            if not earlier:
+                _subclass(journal, module, hooks.centring_class)
     _note(journal, module, "centre", argument=argument, axis=axis, drop=drop)
 
 

@@ -1,5 +1,6 @@
 """``fold``: the same function with fewer operations."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,14 +15,17 @@ from normkit._model.state import evaluating
 from normkit._model.trace.graph import Blocked
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
+from normkit._options import check_bool
 from normkit.nn.core.base import Norm, Split
 from normkit.rewrite import edits
 from normkit.rewrite.absorption import Absorption, Affine, Layer, readers, writers
-from normkit.rewrite.changes import Baseline, Changes, transaction
+from normkit.rewrite.changes import Changes, exactly
 from normkit.rewrite.swap import SAVE_NOTE
 
 
-def fold(model: nn.Module, example: Any, *, where: Where = None) -> Changes:
+def fold(
+    model: nn.Module, example: Any, *, where: Where = None, keep_features: bool = True
+) -> Changes:
     """Fold norms into the linear layers and convolutions beside them, in place.
 
     A norm that is affine in eval, such as BatchNorm, is removed: into the layer before it, or else
@@ -32,23 +36,28 @@ def fold(model: nn.Module, example: Any, *, where: Where = None) -> Changes:
         model: Any module.
         example: A batch in any form, such as a tensor or a dict of keyword arguments, or several.
         where: A kind, a glob over names, a class, a predicate, or a list of these.
+        keep_features: Leave alone a norm whose output users take as features: one that a backbone
+            returns, or the last one before a head.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
         >>> fold(model, torch.randn(1, 3, 5, 5)).details
         {'1': 'removed, into the layer before'}
     """
-    survey = TracedModel(model, example)
+    keep_features = check_bool("keep_features", keep_features)
+    survey = TracedModel(model, example, active_dropout=True)
     sites = select(model, survey.sites, where)
-    baseline = Baseline(model, survey.examples)
-    with transaction(model) as (changes, journal):
-        fold_sites(survey, sites, changes, journal)
-        baseline.confirm(changes)
-    return changes
+    rewrite = functools.partial(fold_sites, survey, sites, keep_features=keep_features)
+    return exactly(model, survey.examples, rewrite)
 
 
 def fold_sites(
-    survey: TracedModel, sites: Iterable[Site], changes: Changes, journal: Journal
+    survey: TracedModel,
+    sites: Iterable[Site],
+    changes: Changes,
+    journal: Journal,
+    *,
+    keep_features: bool = True,
 ) -> None:
     absorption = Absorption(survey)
     removed: list[tuple[Site, int, tuple[str | None, Mapping[str, Any]]]] = []
@@ -56,9 +65,9 @@ def fold_sites(
     for site in sites:
         try:
             nodes = survey.calls(site)
-            split = site.module.split() if isinstance(site.module, Norm) else None
+            split = _split(site) if isinstance(site.module, Norm) else None
             if split and (split.inner or split.centred):
-                _absorb_split(survey, site, split, absorption)
+                _absorb_split(survey, site, split, absorption, keep_features)
                 removed.append((site, len(split.scale), split.inner or (None, {})))
                 changes._add(
                     site.name,
@@ -67,7 +76,7 @@ def fold_sites(
                     else "removed, into the layers after",
                 )
             elif affine := _whole_affine(site, nodes[0].outputs[0].shape):
-                layers, before = _neighbours(survey, site, affine)
+                layers, before = _neighbours(survey, site, affine, keep_features)
                 absorption.add(layers, affine, on_input=not before)
                 removed.append((site, len(affine[0]), (None, {})))
                 changes._add(
@@ -77,7 +86,7 @@ def fold_sites(
                 affine = outer_affine(site, nodes[0].outputs[0].shape)
                 for parameter in site.module.parameters():
                     survey.owners.require_editable(parameter, "it")
-                absorption.add(_readers(survey, site, affine), affine, on_input=True)
+                absorption.add(_readers(survey, site, affine, keep_features), affine, on_input=True)
                 neutralized.append(site)
                 changes._add(site.name, "gain and bias moved into its readers")
         except Blocked as reason:
@@ -99,36 +108,52 @@ def fold_sites(
         changes.notes.append(SAVE_NOTE)
 
 
+def _split(site: Site) -> Split | None:
+    """Ask a copy on the CPU, as the answer is in float64."""
+    return stand_in(site.module, torch.float64, real=True).split()
+
+
 def _require_eval(site: Site) -> None:
     if site.module.training and not (site.behaviour and site.behaviour.frozen):
         raise Blocked("it is in training mode, and fold keeps eval's function; call model.eval()")
 
 
-def _absorb_split(survey: TracedModel, site: Site, split: Split, absorption: Absorption) -> None:
+def _absorb_split(
+    survey: TracedModel, site: Site, split: Split, absorption: Absorption, keep_features: bool
+) -> None:
     _require_eval(site)
     affine = (split.scale.cpu(), split.shift.cpu())
-    layers = _readers(survey, site, affine)
+    layers = _readers(survey, site, affine, keep_features)
     if split.centred and any(layer.wiring.groups > 1 for layer in layers):
         raise Blocked("a reader sees only a group of the channels, and so cannot centre them")
     absorption.add(layers, affine, on_input=True, centred=split.centred)
 
 
-def _neighbours(survey: TracedModel, site: Site, affine: Affine) -> tuple[list[Layer], bool]:
+def _neighbours(
+    survey: TracedModel, site: Site, affine: Affine, keep_features: bool
+) -> tuple[list[Layer], bool]:
     """Return the layers that take a whole norm, and whether they come before it."""
     _require_eval(site)
     try:
         return writers(survey, site.name, survey.calls(site), site.axis), True
     except Blocked as first:
         try:
-            return _readers(survey, site, affine), False
+            return _readers(survey, site, affine, keep_features), False
         except Blocked as second:
             raise Blocked(f"{first}, and {second}") from None
 
 
-def _readers(survey: TracedModel, site: Site, affine: Affine) -> list[Layer]:
+def _readers(survey: TracedModel, site: Site, affine: Affine, keep_features: bool) -> list[Layer]:
     if site.activation:
         raise Blocked("an activation inside it follows its gain")
-    return readers(survey, site.name, survey.calls(site), site.axis, shifted=bool(affine[1].any()))
+    return readers(
+        survey,
+        site.name,
+        survey.calls(site),
+        site.axis,
+        shifted=bool(affine[1].any()),
+        keep_features=keep_features,
+    )
 
 
 def _vector(tensor: Tensor | None, width: int, default: float) -> Tensor:

@@ -1,5 +1,6 @@
 """What rewrites leave in a model. All of it survives deepcopy and torch.compile."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -109,6 +110,60 @@ class Centre:
 
     def of_output(self, module: nn.Module, args: Any, y: Tensor) -> Tensor:
         return self.centred(y)
+
+
+@functools.cache
+def centring_class(original: Any) -> type[nn.Module]:
+    """Return a subclass that centres its arguments. ``module.forward(x)`` would miss a hook."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for centre in self._normkit_centres:
+            args, kwargs = centre.of_input(self, args, kwargs) or (args, kwargs)
+        return original.forward(self, *args, **kwargs)
+
+    return subclass(original, forward, centring_class)
+
+
+def subclass(
+    original: Any, forward: Callable[..., Any], derive: Callable[[Any], type], **members: Any
+) -> type[nn.Module]:
+    """Return a subclass under the same name, since libraries go by the names of classes.
+
+    Args:
+        original: The module's class.
+        forward: Stands in front of that class's.
+        derive: The cached function that calls this one, through which a pickle finds the class.
+        **members: Any others.
+    """
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _new_instance, (derive, original), self.__getstate__()
+
+    members |= {
+        "forward": functools.wraps(original.forward)(forward),
+        "__reduce_ex__": reduce,
+        "__module__": original.__module__,
+        "_normkit_original": original,
+    }
+    return type(original.__name__, (original,), members)
+
+
+def _new_instance(derive: Callable[[Any], Any], original: Any) -> nn.Module:
+    return object.__new__(derive(original))
+
+
+def zero_padding(layer: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor | None:
+    """Hook on an encoder's last layer: zeros at padding, wherever torch's fast path gave them."""
+    mask = kwargs.get("src_key_padding_mask")
+    if mask is None or kwargs.get("src_mask") is not None or layer.training or y.requires_grad:
+        return None
+    if torch.compiler.is_compiling() or not torch.backends.mha.get_fastpath_enabled():
+        return None
+    if y.dim() != 3 or y.is_nested or y.is_mps or torch.is_autocast_enabled():
+        return None
+    padding = mask != 0
+    is_at_the_end = (padding[:, 1:] >= padding[:, :-1]).all()
+    return y.masked_fill(padding[..., None] & is_at_the_end, 0)
 
 
 class Centred(nn.Module):

@@ -107,7 +107,7 @@ def add_branch_norms(
         usable = isinstance(y, Tensor) and y.is_floating_point() and y.dim() and not y.is_nested
         widths[name].add(y.size(-1) if usable else None)
 
-    with transaction(model) as (changes, journal):
+    with transaction(model, until_trained=True) as (changes, journal):
         for module in branches.values():
             edits.bypass_fast_path(journal, model, module)
         with around_forward(branches.items(), after=note):

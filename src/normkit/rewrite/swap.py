@@ -14,7 +14,7 @@ from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import NormSpec, member
 from normkit._model.detect.standin import named_tensors
 from normkit._model.inputs import relative_error
-from normkit._model.select import Where, select, skip_reason
+from normkit._model.select import Where, held_elsewhere, select, skip_reason
 from normkit._model.state import evaluating
 from normkit._model.undo import Journal
 from normkit.errors import OptionError, RewriteError
@@ -59,8 +59,9 @@ def swap(
     """
     method, options = targets.resolve(to, options)
     example = optional_examples(model, example)
-    sites = select(model, find(model, example), where)
-    with transaction(model) as (changes, journal):
+    found = find(model, example)
+    sites, trains = select(model, found, where), _trains_around_norms(model, found)
+    with transaction(model, until_trained=True) as (changes, journal):
         chosen = []
         for site in sites:
             own = options_for(site, options)
@@ -79,7 +80,7 @@ def swap(
 
         inexact = 0
         for site, own in chosen:
-            exact = exchange(journal, model, site, method, own)
+            exact = exchange(journal, model, site, method, own, trains=trains)
             inexact += not exact
             detail = f"{site.kind} to {method.name}, {'the same' if exact else 'a new'} function"
             changes._add(site.name, detail + _activation_detail(site, plan))
@@ -104,6 +105,13 @@ def swap(
                 )
             changes.notes.append(SAVE_NOTE)
     return changes
+
+
+def _trains_around_norms(model: nn.Module, sites: list[Site]) -> bool:
+    """Whether the model trains with all of its norms frozen, as under LoRA, and not just some."""
+    trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    in_norms = (p for site in sites if not site.functional for p in site.module.parameters())
+    return bool(trainable) and trainable.isdisjoint(in_norms)
 
 
 def _plan_activations(
@@ -144,6 +152,8 @@ def unsuited(site: Site, method: catalog.Method, options: Mapping[str, Any]) -> 
         return f"it is a {method.name} already"
     if further := catalog.lookup(site.kind).further_arguments:
         return f"it is called with {' and '.join(further)}, which {method.name} would ignore"
+    if reason := held_elsewhere(site):
+        return reason
     if not site.name:
         return "it is the model itself, and has no parent to hold another layer"
     if _shape(site) is None:
@@ -168,6 +178,7 @@ def exchange(
     own: Mapping[str, Any],
     *,
     copies: bool = False,
+    trains: bool = False,
 ) -> bool:
     """Replace one norm, and return whether the new layer computes the same function."""
     accepted = inspect.signature(method.build).parameters
@@ -193,7 +204,7 @@ def exchange(
         new = edits.replace(journal, model, site.name, target, shape, options, move, *tail)
     except OptionError as error:
         raise OptionError(f"Cannot swap {site.name!r}: {error} The model is unchanged.") from None
-    hand_over(journal, site, new, copies=copies)
+    hand_over(journal, site, new, copies=copies, trains=trains)
     if isinstance(new, ChannelsFirst) and type(new) is not type(site.module):
         return False  # though on fresh statistics some agree with a BatchNorm in eval
     try:
@@ -241,8 +252,11 @@ def _inherited(site: Site, method: catalog.Method) -> dict[str, Any]:
     return options
 
 
-def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool = False) -> None:
-    """Give the new layer the old one's tensors, as the very objects if they fit and may be."""
+def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool, trains: bool) -> None:
+    """Give the new layer the old one's tensors, as the very objects if they fit and may be.
+
+    What was frozen stays so. In a frozen norm's place, new parameters are too, unless ``trains``.
+    """
     gain, bias = site.gain_and_bias()
     heir = getattr(new, "heir", "")
     offered = {f"{heir}.weight".lstrip("."): gain, f"{heir}.bias".lstrip("."): bias}
@@ -257,7 +271,7 @@ def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool = Fa
         offered |= {"running_mean": mean, "running_var": variance, "num_batches_tracked": count}
     if type(new) is type(site.module):  # the same method under other options
         offered = {**named_tensors(site.module), **offered}
-    if gain is not None and not gain.requires_grad:
+    if gain is not None and not gain.requires_grad and not trains:
         new.requires_grad_(False)
 
     offset = int(bool(behaviour and behaviour.zero_centered)) - getattr(new, "zero_centered", 0)
@@ -265,6 +279,8 @@ def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool = Fa
         source = offered.get(name)
         if source is None or source.numel() != target.numel():
             continue
+        if isinstance(target, nn.Parameter):
+            target.requires_grad_(source.requires_grad)
         owner, key = new.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
         if source is gain and offset:  # in a half type, 1 + weight would lose most of weight
             wide = torch.promote_types(source.dtype, torch.float32)

@@ -9,13 +9,13 @@ from normkit import catalog
 from normkit._model.detect.sites import Site
 from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked
-from normkit._model.trace.linears import in_float64
+from normkit._model.trace.linears import float64_device, in_float64, to_float64
 from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.errors import RewriteError, unknown
 from normkit.rewrite import centring, edits
 from normkit.rewrite.absorption import Absorption, Layer, readers
-from normkit.rewrite.changes import Baseline, Changes, transaction
+from normkit.rewrite.changes import Changes, exactly
 from normkit.rewrite.fold import gain_and_bias
 from normkit.rewrite.swap import SAVE_NOTE, exchange
 
@@ -50,8 +50,8 @@ def to_rmsnorm(
         raise unknown("form", form, get_args(Form))
     survey = TracedModel(model, example, training=form == "training")
     chosen = select(model, survey.sites, where)
-    baseline = Baseline(model, survey.examples)
-    with transaction(model) as (changes, journal):
+
+    def rewrite(changes: Changes, journal: Journal) -> None:
         sites = [site for site in chosen if centring.is_layer_norm(site) or site.functional]
         plan = centring.plan(survey, sites, scales_allowed=form == "inference")
         for site in chosen:
@@ -69,9 +69,9 @@ def to_rmsnorm(
             changes._add(
                 site.name, f"layernorm to {'crmsnorm' if form == 'compressed' else 'rmsnorm'}"
             )
-        baseline.confirm(changes)
         changes.notes += _notes(plan, form) if plan.sites else []
-    return changes
+
+    return exactly(model, survey.examples, rewrite)
 
 
 def not_layer_norm(site: Site) -> str:
@@ -95,7 +95,9 @@ def _centred(weight: centring.Weight) -> Tensor:
     """Return ``W - mean(scale * W) / scale``: behind the scale, that is ``scale * W`` centred."""
     parameter, axis = weight.parameter, weight.axis
     scale = torch.ones(1) if weight.scale is None else weight.scale.detach()
-    scale = scale.to(parameter.device, torch.float64).view(-1, *[1] * (parameter.dim() - axis - 1))
+    scale = (
+        scale.to(float64_device(parameter)).double().view(-1, *[1] * (parameter.dim() - axis - 1))
+    )
 
     def centre(block: Tensor, scale: Tensor) -> Tensor:
         return block - (scale * block).mean(axis, keepdim=True) / scale
@@ -133,7 +135,7 @@ def _compress(survey: TracedModel, plan: centring.Plan, journal: Journal) -> Non
         journal.set_values(weight.parameter, _centred(weight))
     for layer in layers:  # the dropped channel is minus the sum of the others
         axis = layer.wiring.inputs or 0
-        last = layer.weight.narrow(axis, -1, 1).double()
+        last = to_float64(layer.weight.narrow(axis, -1, 1))
         journal.set_values(layer.weight, in_float64(layer.weight, torch.sub, last))
     for place, axis in narrowed:
         edits.drop_last(journal, model, *place, axis)

@@ -23,7 +23,7 @@ def trained_gpt(variant):
 def test_no_norm_is_left(name):
     model, (example, other) = trained_gpt(name), torch.randint(256, (2, 3, 7))
     expected = model(other)
-    assert len(normkit.fold(model, example).changed) == 5
+    assert len(normkit.fold(model, example, keep_features=False).changed) == 5
     assert normkit.find(model, example) == []
     assert_near(model(other), expected)
 
@@ -31,7 +31,7 @@ def test_no_norm_is_left(name):
 def test_of_powernorm_only_the_group_scaling_is_left(tmp_path):
     model, (example, other) = trained_gpt("powernorm"), torch.randint(256, (2, 3, 7))
     expected = model(other)
-    assert len(normkit.fold(model, example).changed) == 5
+    assert len(normkit.fold(model, example, keep_features=False).changed) == 5
     assert [site.module.state_dict() for site in normkit.find(model)] == [{}] * 5
     assert_near(model(other), expected)
     normkit.save(model, tmp_path / "model")
@@ -47,8 +47,13 @@ def test_training_mode_is_skipped(name):
 
 def test_online_normalization_folds_only_without_its_guard():
     example = torch.randint(256, (3, 7))
-    assert not normkit.fold(trained_gpt("onlinenorm"), example).changed
-    assert len(normkit.fold(trained_gpt("onlinenorm:guard=none"), example).changed) == 5
+    assert not normkit.fold(trained_gpt("onlinenorm"), example, keep_features=False).changed
+    assert (
+        len(
+            normkit.fold(trained_gpt("onlinenorm:guard=none"), example, keep_features=False).changed
+        )
+        == 5
+    )
 
 
 @pytest.mark.parametrize("name", ["powernorm", "unifiednorm"])
@@ -59,7 +64,7 @@ def test_a_parent_that_passes_a_mask_goes_on_working(name):
     model = ready(Wired(wiring, norm=normkit.create(name, 4), linear=nn.Linear(4, 3)))
     example, other = torch.randn(2, 9, 4)
     expected = model(other)
-    assert normkit.fold(model, example).changed == ["norm"]
+    assert normkit.fold(model, example, keep_features=False).changed == ["norm"]
     assert_near(model(other), expected)
 
 
@@ -74,7 +79,7 @@ def test_a_swapped_in_layer_takes_a_mask_and_the_old_gain():
 def test_onnx_runtime_runs_the_folded_model(tmp_path):
     model, (example, other) = trained_gpt("unifiednorm"), torch.randint(256, (2, 3, 7))
     expected = model(other)
-    normkit.fold(model, example)
+    normkit.fold(model, example, keep_features=False)
     torch.onnx.export(model, (example,), tmp_path / "model.onnx", input_names=["tokens"])
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert_near(torch.from_numpy(session.run(None, {"tokens": other.numpy()})[0]), expected)

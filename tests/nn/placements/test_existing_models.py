@@ -124,5 +124,5 @@ def test_a_container_with_its_own_forward_is_skipped():
 def test_a_bias_folds_through_layernorm_scaling(norm, tokens):
     model = randomized(normkit.lab.GPT(norm, placement="lns", blocks=3, width=16)).eval()
     expected = model(49 - tokens)
-    assert len(normkit.fold(model, tokens).changed) == 7
+    assert len(normkit.fold(model, tokens, keep_features=False).changed) == 7
     assert_near(model(49 - tokens), expected)

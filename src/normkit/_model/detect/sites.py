@@ -1,10 +1,12 @@
 """``find``: every norm in a model, once."""
 
+import functools
+import gc
 import inspect
 import math
 import re
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from normkit import catalog
 from normkit._model.batches import examples
 from normkit._model.detect.probing import Verdict, probe
 from normkit._model.detect.spec import NormSpec
-from normkit._model.detect.standin import fingerprint, named_tensors, own_class
+from normkit._model.detect.standin import attributes, fingerprint, named_tensors, own_class
 from normkit._model.detect.usage import Usage, Watch
 from normkit._model.inputs import check_model
 from normkit.report import terminal
@@ -58,6 +60,7 @@ class Site:
         behaviour: What probing found: the statistic, ``eps_place``, ``zero_centered``, ``cast``,
             the output type for each mix of types in ``rounding``, and any activation. None for a
             layer that is known by its class.
+        also_held_by: A module that keeps it in a plain list or a closure too, if one does.
     """
 
     name: str
@@ -69,6 +72,7 @@ class Site:
     reason: str = ""
     functional: bool = False
     behaviour: NormSpec | None = field(default=None, repr=False)
+    also_held_by: str | None = field(default=None, repr=False)
 
     def gain_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the tensors that hold them, as stored."""
@@ -132,7 +136,11 @@ def find(model: nn.Module, example: Any = None) -> Sites:
     """
     check_model(model)
     watch = None if example is None else Watch(model, examples(model, example))
-    sites = Sites(_Search(model, watch.usage if watch else {}).below("", model))
+    found, held = (
+        _Search(model, watch.usage if watch else {}).below("", model),
+        _unregistered(model),
+    )
+    sites = Sites(replace(site, also_held_by=held.get(site.module)) for site in found)
     scopes = [site.name for site in sites]
     scopes += [
         name for name, part in model.named_modules() if isinstance(part, ParametrizationList)
@@ -145,6 +153,33 @@ def find(model: nn.Module, example: Any = None) -> Sites:
             module = model.get_submodule(caller)
             sites.append(Site(name, module, kind, call.dim, call.eps, axis, functional=True))
     return sites
+
+
+def _unregistered(model: nn.Module) -> dict[nn.Module, str]:
+    """Map each module that is kept in a plain container or a function to its keeper's name."""
+
+    def modules_in(value: Any, depth: int) -> Iterator[nn.Module]:
+        parts: Iterable[Any] = ()
+        if isinstance(value, nn.Module):
+            yield value
+        elif isinstance(value, dict | list | tuple | set):
+            parts = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, functools.partial):
+            parts = (value.func, *value.args, *value.keywords.values())
+        elif inspect.ismethod(value):
+            parts = (value.__self__,)
+        elif inspect.isfunction(value):
+            cells = gc.get_referents(*value.__closure__ or ())  # an empty cell has no contents
+            parts = (*cells, *(value.__defaults__ or ()))
+        for part in parts if depth else ():
+            yield from modules_in(part, depth - 1)
+
+    return {
+        held: name
+        for name, module in model.named_modules()
+        for held in modules_in(attributes(module), 4)
+        if held is not module and module not in held.modules()
+    }
 
 
 def findable() -> list[catalog.Method]:

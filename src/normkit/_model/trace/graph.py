@@ -29,6 +29,7 @@ class Value:
     elements: int = 0  # how many its first tensor had
     readers: list[tuple[Node, Ref]] = field(default_factory=list)
     returned: bool = False  # it is part of the model's output
+    returned_by: list[str] = field(default_factory=list)  # the modules whose output it is part of
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,17 @@ class Node:
     outputs: list[Ref] = field(default_factory=list)
     overwrites: Ref | None = None
 
+    @property
+    def is_dropout(self) -> bool:
+        """On the CPU it is a product with a mask that was drawn and then scaled."""
+        mask = self.args.get("other") if self.op == "mul" else None
+        scaling = mask.value.producer if isinstance(mask, Ref) else None
+        drawing = scaling.overwrites.value.producer if scaling and scaling.overwrites else None
+        return self.op == "native_dropout" or bool(drawing and drawing.op == "bernoulli")
+
     def describe(self) -> str:
+        if self.is_dropout:
+            return "a dropout"
         if self.op.endswith("mm"):
             return "a matrix product"
         return "another norm" if self.op == "norm" else f"the operation '{self.op}'"

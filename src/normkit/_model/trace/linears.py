@@ -27,10 +27,10 @@ class Wiring:
     transposed: bool = False
 
     def spread(self, vector: Tensor, weight: Tensor, *, over_inputs: bool) -> Tensor:
-        """Shape one value a channel so that it broadcasts against the weight."""
+        """Shape one value per channel so that it broadcasts against the weight."""
         axis = self.inputs if over_inputs else self.outputs
         assert axis is not None
-        vector = vector.to(weight.device)
+        vector = vector.to(float64_device(weight))
         if self.groups > 1 and axis == 1:  # axis 1 holds one group's channels, axis 0 all groups'
             by_group = vector.view(self.groups, -1)
             rows = by_group.repeat_interleave(len(weight) // self.groups, 0)
@@ -131,6 +131,15 @@ class Owners:
             raise Blocked(f"{role} cannot be edited: {reason}")
 
 
+def float64_device(tensor: Tensor) -> torch.device:
+    """Return where to compute on a tensor in float64, which Apple's GPUs lack."""
+    return torch.device("cpu") if tensor.is_mps else tensor.device
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor)).double()
+
+
 def in_float64(
     weight: Tensor, compute: Callable[..., Tensor], *others: Tensor, whole_axis: int = -1
 ) -> Tensor:
@@ -141,10 +150,10 @@ def in_float64(
     result = torch.empty_like(weight, requires_grad=False)
     axes = [axis for axis in range(weight.dim()) if axis != whole_axis % weight.dim()]
     if not axes:
-        return result.copy_(compute(weight.double(), *others))
+        return result.copy_(compute(to_float64(weight), *others).to(weight.dtype))
     axis = max(axes, key=weight.size)
     step = max(1, _BLOCK_ELEMENTS * weight.size(axis) // weight.numel())
-    tensors = (result, weight, *(other.expand_as(weight) for other in others))
+    tensors = (result, weight, *(other.expand(weight.shape) for other in others))
     for target, block, *rest in zip(*(t.split(step, axis) for t in tensors), strict=True):
-        target.copy_(compute(block.double(), *rest))
+        target.copy_(compute(to_float64(block), *rest).to(weight.dtype))
     return result

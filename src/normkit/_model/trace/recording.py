@@ -26,7 +26,7 @@ def record(
     example: Example,
     norms: Iterable[str],
     *,
-    training: bool = False,
+    training: bool | None = False,
 ) -> None:
     """Add one forward pass to the graph. A call of one of ``norms`` becomes a single node."""
     recorder = _Recorder(graph, model, set(norms))
@@ -102,6 +102,10 @@ class _Recorder(TorchDispatchMode):
             call.stop = len(self._graph.nodes)
         call.stop = len(self._graph.nodes)
         call.output = self.ref(output) if isinstance(output, Tensor) else None
+        for tensor in tensors_in(output):
+            value = self.ref(tensor).value
+            if value.producer and value.producer.index >= call.start:
+                value.returned_by.append(name)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

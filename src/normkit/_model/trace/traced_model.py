@@ -13,16 +13,34 @@ from torch import Tensor, nn
 
 from normkit._model.batches import examples
 from normkit._model.detect.sites import HAS_LAYERS, Site, find, within
+from normkit._model.inputs import Example
 from normkit._model.masks import takes_token_mask
-from normkit._model.select import obstruction, skip_reason
-from normkit._model.trace.graph import Blocked, Graph, Node
+from normkit._model.select import held_elsewhere, obstruction, skip_reason
+from normkit._model.state import preserved
+from normkit._model.trace.graph import Blocked, Graph, Node, Value
 from normkit._model.trace.linears import Owners
 from normkit._model.trace.recording import record
-from normkit._model.trace.variations import variations
+from normkit._model.trace.variations import runs, variations
 
 
 class TracedModel:
-    def __init__(self, model: nn.Module, example: Any, *, training: bool = False) -> None:
+    """A model's norms and its data flow in eval.
+
+    Args:
+        model: Any module.
+        example: Its data, in any form.
+        training: Record a pass in training mode too.
+        active_dropout: If some modules are in training mode now, record a pass like that too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        *,
+        training: bool = False,
+        active_dropout: bool = False,
+    ) -> None:
         given, *further = examples(model, example)
         self.model, self.sites = model, find(model, [given, *further])
         self.graph = Graph()
@@ -40,11 +58,28 @@ class TracedModel:
             record(self.graph, model, other, self.by_name)
         if training:
             record(self.graph, model, given, self.by_name, training=True)
+        elif active_dropout:
+            self._record_present_modes(given)
         self.owners = Owners(model, obstruction)  # offloading makes new parameters in every pass
         norms = [self.by_name[name].module for name in self.graph.norms]
         in_norms = {parameter for norm in norms for parameter in norm.parameters()}
         rest = (parameter for parameter in self.model.parameters() if parameter not in in_norms)
         self._unused = [parameter for parameter in rest if not any(self.graph.uses(parameter))]
+
+    def _record_present_modes(self, example: Example) -> None:
+        with preserved(self.model):
+            for site in self.by_name.values():  # in training, a BatchNorm refuses a batch of one
+                for module in site.module.modules():
+                    module.training = False
+            is_training = any(module.training for module in self.model.modules())
+            if is_training and runs(self.model, example, training=None):
+                record(self.graph, self.model, example, self.by_name, training=None)
+
+    def returning(self, value: Value, norm: str) -> str:
+        """Name a part, such as a backbone, that returns this and is no mere wrapper."""
+        own = set(self.model.get_submodule(norm).parameters())
+        parts = (name for name in value.returned_by if within(norm, name))
+        return next((n for n in parts if set(self.model.get_submodule(n).parameters()) - own), "")
 
     def is_table(self, module: str) -> bool:
         return isinstance(self.model.get_submodule(module), nn.Embedding)
@@ -62,6 +97,8 @@ class TracedModel:
         nodes = self.graph.norms.get(site.name)
         if not nodes:
             raise Blocked("the example does not call it")
+        if site.also_held_by is not None:
+            raise Blocked(held_elsewhere(site))
         if not site.name:
             raise Blocked("it is the model itself")
         counts = (1, 2) if takes_token_mask(site.module) else (1,)  # eval ignores a mask

@@ -25,7 +25,7 @@ def variations(
     *,
     seek_tables: bool,
 ) -> list[Example]:
-    """Return the example at another size, and with each optional argument that can be filled.
+    """Return the example at another size, with each optional tensor, and with each flag turned.
 
     Args:
         model: The model.
@@ -54,6 +54,16 @@ def variations(
             (Example((), arguments) for arguments in maker.attempts(parameter, given))
             for parameter in parameters
             if parameter.default is None and given.get(parameter.name) is None
+        ]
+        groups += [
+            [
+                Example(
+                    (), given | {parameter.name: not given.get(parameter.name, parameter.default)}
+                )
+            ]
+            for parameter in parameters
+            if isinstance(parameter.default, bool)
+            and isinstance(given.get(parameter.name, True), bool)
         ]
     accepted = (next((other for other in group if runs(model, other)), None) for group in groups)
     return [other for other in accepted if other]
@@ -123,9 +133,9 @@ class _Maker:
         return values.to(self._like.device, self._like.dtype)
 
 
-def runs(model: nn.Module, example: Example) -> bool:
+def runs(model: nn.Module, example: Example, *, training: bool | None = False) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return not any(tensor.isnan().any() for tensor in example.run(model))
+            return not any(tensor.isnan().any() for tensor in example.run(model, training=training))
     except Exception:  # the model does not take such a call
         return False

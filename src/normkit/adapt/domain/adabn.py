@@ -153,7 +153,7 @@ class _Estimate(Observer):
                 values = values.view_as(source)
                 if self._source_weight:  # or else NaN in the old statistics would survive
                     values = values.lerp(source.double(), self._source_weight)
-                member(self._holder.module, key).data.copy_(values)
+                member(self._holder.module, key).data.copy_(values.to(source.dtype))
 
 
 def recalibrate(
