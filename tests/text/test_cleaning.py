@@ -69,6 +69,13 @@ def test_sound_text_is_not_repaired(text):
     assert Clean()(text).edits == ()
 
 
+def test_a_last_capital_is_mojibake_only_beside_other_mojibake():
+    assert Clean()("MISUTÂ\xa0AJIKKO").text == "MISUTÂ AJIKKO"
+    assert Clean()("IRMÃ\xa0DULCE").text == "IRMÃ DULCE"
+    assert Clean()("NEWÂ\xa0YORK cafÃ©").text == "NEW YORK café"
+    assert Clean()("NASAÂ\xa0said").text == "NASA said"
+
+
 @settings(max_examples=300)
 @given(
     st.lists(st.sampled_from([*"&\uff06;ÃÂ©\xa0\t aA\u0303<", "amp;", "&lt;", "â€™"]), max_size=8),

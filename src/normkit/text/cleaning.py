@@ -28,6 +28,8 @@ _SPACES = re.compile(r"[^\S\r\n]+")
 _LINE = re.compile(r"[^\r\n]+")
 _ENTITY = re.compile(r"&#?\w{1,24};")
 _TAG = re.compile(r"<[/!]?[A-Za-z]")
+# Among capitals, these may end a word, as in "IRMÃ DE". Alone they are no evidence of mojibake.
+_LAST_CAPITAL = re.compile(r"(?<=[A-Z]{2})[ÂÃ](?=[ \xa0][A-Z]{2})")
 
 # The standard library sorts a letter's marks in quadratic time, and no word has this many.
 _PIECE = re.compile(r"\S{1,256}")
@@ -140,7 +142,10 @@ class Mojibake(Step):
 
     def edits(self, text: str) -> Iterator[Edit]:
         for line in () if text.isascii() else _LINE.finditer(text):
-            if (repaired := _ftfy().fix_encoding(line[0])) != line[0]:
+            if (repaired := _ftfy().fix_encoding(line[0])) == line[0]:
+                continue
+            rest = _LAST_CAPITAL.sub("", line[0])
+            if rest == line[0] or _ftfy().fix_encoding(rest) != rest:
                 yield from _differences(line[0], repaired, line.start())
 
 
