@@ -51,9 +51,9 @@ def check_folder(folder: Path, *, overwrite: bool, manifest: str | None = None) 
         _check_writable(folder, [folder, *folder.resolve().parents])
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write UTF-8 text, in place of any file of that name."""
-    with writing_file(path, overwrite=True) as file:
+def write_atomically(path: Path, text: str, *, overwrite: bool = True) -> None:
+    """Write UTF-8 text, by default in place of any file of that name."""
+    with writing_file(path, overwrite=overwrite) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 

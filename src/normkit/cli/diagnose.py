@@ -94,7 +94,7 @@ def diagnose(
 
     if output:
         is_json = output.name.lower().removesuffix(".gz").endswith(".json")
-        (diagnosis.to_json if is_json else diagnosis.to_html)(output)
+        (diagnosis.to_json if is_json else diagnosis.to_html)(output, overwrite=overwrite)
     if as_json:
         typer.echo(json.dumps(diagnosis.to_dict(), indent=1))
     else:

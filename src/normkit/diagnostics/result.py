@@ -39,12 +39,15 @@ class Diagnosis(Records):
         findings = [dataclasses.asdict(finding) for finding in self.findings]
         return finite_only({"format_version": FORMAT_VERSION, **vars(self), "findings": findings})
 
-    def to_json(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), json.dumps(self.to_dict(), indent=1) + "\n")
+    def to_json(self, path: str | os.PathLike[str], *, overwrite: bool = True) -> None:
+        write_atomically(
+            Path(path), json.dumps(self.to_dict(), indent=1) + "\n", overwrite=overwrite
+        )
 
-    def to_html(self, path: str | os.PathLike[str]) -> None:
+    def to_html(self, path: str | os.PathLike[str], *, overwrite: bool = True) -> None:
         """Write the findings, plots and tables as one self-contained page."""
-        write_atomically(Path(path), page.document(*report.report(self, self.findings)))
+        text = page.document(*report.report(self, self.findings))
+        write_atomically(Path(path), text, overwrite=overwrite)
 
     def _repr_html_(self) -> str:
         return page.fragment(*report.report(self, self.findings))
