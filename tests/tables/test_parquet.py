@@ -19,6 +19,8 @@ from normkit.text.values import normalize_table
 NOON = 1_706_702_400 * 10**9  # of 31 January 2024, in nanoseconds
 CASES = [
     (19.99, pa.float32(), "19.99"),
+    (-np.inf, pa.float32(), "-inf"),
+    (3.4e38, pa.float32(), "3.4e+38"),
     (np.float16(0.1), pa.float16(), "0.1"),
     ([0.1, None], pa.list_(pa.float32()), "[0.1, null]"),
     ([0.1, 0.7], pa.large_list(pa.float32()), "[0.1, 0.7]"),

@@ -95,6 +95,31 @@ def test_each_row_of_a_merged_cell_has_its_value(book):
     assert "merged cells" in notices
 
 
+@pytest.mark.parametrize(
+    ("value", "is_repeated"),
+    [(120, False), (0.5, False), ("$1,200", False), ("5 kg", False), ("007", True), ("A1", True)],
+)
+def test_a_merged_amount_counts_once(book, value, is_repeated):
+    sheet = add_sheet(book, [["name", "shared"], ["Ann"], ["Bo"]])
+    sheet.merge_range("B2:B3", value)
+    table, notices = read(book)
+    assert table[1:] == [["Ann", str(value)], ["Bo", str(value) if is_repeated else ""]]
+    assert ("first row alone" in notices) != is_repeated
+
+
+@pytest.mark.parametrize(
+    ("number_format", "shown"),
+    [
+        ('"ID"@', "ID7a"),
+        (r"0;-0;0;@\ \k\g", "7a kg"),
+        *[(plain, "7a") for plain in ("@", '0" kg"', '0"@"', "0;0;0;_(@_)", '"  "@', ";;;")],
+    ],
+)
+def test_a_text_cell_has_the_literals_of_its_format(book, number_format, shown):
+    add_sheet(book, [["code"]]).write("A2", "7a", book.add_format({"num_format": number_format}))
+    assert read(book)[0] == [["code"], [shown]]
+
+
 def test_a_header_of_two_levels_is_joined(book):
     sheet = add_sheet(book, [[], ["", "Q1", "Q2"], ["tea", 1, 2]])
     sheet.merge_range("A1:A2", "Item")

@@ -262,6 +262,8 @@ def write_delimited(
     needs_quotes = re.compile(special).search
 
     def written(cell: Any) -> str:
+        if type(cell) is str and cell[:1].isalnum() and not needs_quotes(cell):
+            return cell  # as nearly all are
         text = cell_text(cell)
         if formula_guard and isinstance(cell_value(cell), str):
             text = _guarded(text)

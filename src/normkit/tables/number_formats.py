@@ -1,4 +1,4 @@
-"""What a spreadsheet's number format adds to a number's meaning: a unit, a prefix or zeros."""
+"""What a spreadsheet's number format adds to a cell's meaning: a unit, a prefix or zeros."""
 
 import decimal
 import functools
@@ -64,6 +64,20 @@ def shown_text(number: float, number_format: str) -> str | None:
     return f"-{text}" if number < 0 and (section.condition or not shows_sign) else text
 
 
+def shown_string(text: str, number_format: str) -> str:
+    """Return a text cell as a sheet shows it. In its format, ``@`` stands for the text.
+
+    Example:
+        >>> shown_string("7a", '"ID"@'), shown_string("7a", "0.00;-0.00;0;_(@_)")
+        ('ID7a', '7a')
+    """
+    tokens = _split(number_format)[-1]
+    if "@" not in tokens or not text.strip():
+        return text
+    shown = "".join(text if token == "@" else _literal(token) for token in tokens)
+    return text if shown.strip() == text.strip() else shown
+
+
 def _section_for(number: float, sections: Sequence[_Section]) -> _Section:
     """Without conditions, the sections are for positive numbers, negative ones and zero."""
     usual = [(">=" if len(sections) == 2 else ">", 0), ("<", 0)]
@@ -76,13 +90,19 @@ def _section_for(number: float, sections: Sequence[_Section]) -> _Section:
 
 @functools.lru_cache(maxsize=1024)
 def _sections(number_format: str) -> list[_Section]:
+    return [_parse(tokens) for tokens in _split(number_format)[:3]]  # a fourth is for text
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(number_format: str) -> list[list[str]]:
+    """Return the tokens of each section."""
     groups: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
         if token == ";":
             groups.append([])
         else:
             groups[-1].append("General" if token.lower() == "general" else token)
-    return [_parse(tokens) for tokens in groups[:3]]  # a fourth is for text
+    return groups
 
 
 def _parse(tokens: Sequence[str]) -> _Section:

@@ -1,4 +1,4 @@
-"""Parquet, through pyarrow."""
+"""Parquet. This module imports pyarrow, so call ``require_library("Parquet")`` first."""
 
 import contextlib
 import datetime
@@ -8,6 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from normkit.errors import FileError
 from normkit.tables import limits
@@ -21,7 +24,6 @@ from normkit.tables.cells import (
     shortest_floats,
     typed_cell,
 )
-from normkit.tables.extras import library_for
 from normkit.tables.layout import NumberedRow, Source
 from normkit.tables.table import TableFile
 
@@ -49,33 +51,33 @@ def open_parquet(path: Path) -> Source:
         columns = [Column(field.name, field.type) for field in file.schema_arrow]
 
     def rows() -> Iterator[NumberedRow]:
-        numbers = itertools.count(1)
         with _opened(path) as file:
-            for batch in file.iter_batches(_READ_ROWS, use_threads=False):
-                for row in zip(*map(_cells, batch.columns), strict=True):
-                    yield next(numbers), list(row)
+            batches = file.iter_batches(_READ_ROWS, use_threads=False)
+            cells = (zip(*map(_cells, batch.columns), strict=True) for batch in batches)
+            yield from enumerate(map(list, itertools.chain.from_iterable(cells)), 1)
 
     return Source(str(path), "row", rows, columns, parquet=path)
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    arrow = library_for("Parquet")
     try:
         with path.open("rb") as stream:  # given a name, pyarrow would look for a URL in it
-            yield arrow.parquet.ParquetFile(stream)
-    except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            yield pq.ParquetFile(stream)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise FileError(f"Cannot read {path} as Parquet ({error}). Export it again.") from None
 
 
 def _cells(array: Any) -> list[Any]:
     """Return an Arrow array as Python's values, which lack float32 and nanoseconds."""
-    kind, types = array.type, library_for("Parquet").types
+    kind, types = array.type, pa.types
     cells: list[Any]
-    if types.is_float32(kind) or types.is_float16(kind):
+    if types.is_float32(kind):  # by way of its shortest digits
+        return array.cast("string").cast("float64").to_pylist()
+    if types.is_float16(kind):
         cells = shortest_floats(array.to_numpy(zero_copy_only=False))
     elif getattr(kind, "unit", None) == "ns":
-        cells = _nanosecond_cells(array)
+        return _nanosecond_cells(array)
     elif types.is_struct(kind):
         names = [field.name for field in kind]
         members = zip(*map(_cells, array.flatten()), strict=True)
@@ -91,15 +93,16 @@ def _cells(array: Any) -> list[Any]:
 
 def _nanosecond_cells(array: Any) -> list[Any]:
     """Return times as Python's, except those that are finer than a microsecond."""
-    arrow, kind = library_for("Parquet"), array.type
-    if arrow.types.is_timestamp(kind):
-        coarse = arrow.timestamp("us", kind.tz)
+    if pa.types.is_timestamp(kind := array.type):
+        coarse = pa.timestamp("us", kind.tz)
     else:
-        coarse = arrow.type_for_alias(str(kind).replace("[ns]", "[us]"))
-    counts = [count or 0 for count in array.cast("int64").to_pylist()]
-    cells = arrow.array([count // 1000 for count in counts], coarse).to_pylist()
+        coarse = pa.type_for_alias(str(kind).replace("[ns]", "[us]"))
+    with contextlib.suppress(pa.ArrowInvalid):  # the cast refuses to lose digits
+        return array.cast(coarse).to_pylist()
+    counts = array.cast("int64").to_pylist()
+    cells = pa.array([count and count // 1000 for count in counts], coarse).to_pylist()
     return [
-        PreciseTime(count, _precise_text(cell, count)) if count % 1000 else cell
+        PreciseTime(count, _precise_text(cell, count)) if count and count % 1000 else cell
         for cell, count in zip(cells, counts, strict=True)
     ]
 
@@ -115,15 +118,14 @@ def write_parquet(
     file: IO[bytes], columns: Sequence[Column], rows: Iterable[Row], source: TableFile | None
 ) -> None:
     """Write rows. The unchanged columns of a Parquet ``source`` are copied from its file."""
-    arrow = library_for("Parquet")
     original = _Original(source) if source is not None and source.parquet else None
     fields = []
     for name, column in zip(distinct_names(columns), columns, strict=True):
         is_python = isinstance(column.type, type)
-        field = arrow.field(name, _ARROW_NAMES[column.type] if is_python else column.type)
+        field = pa.field(name, _ARROW_NAMES[column.type] if is_python else column.type)
         fields.append(original.field(column, field) if original else field)
-    schema = arrow.schema(fields, original.metadata(fields) if original else None)
-    with arrow.parquet.ParquetWriter(file, schema) as writer:
+    schema = pa.schema(fields, original.metadata(fields) if original else None)
+    with pq.ParquetWriter(file, schema) as writer:
         for batch in batched(rows, _GROUP_ROWS):
             stored = original.take(len(batch)) if original else {}
             arrays = []
@@ -132,9 +134,9 @@ def write_parquet(
                 array = stored.get(id(column))
                 if array is None or not _holds(array, cells):
                     values = [typed_cell(cell, column.type) for cell in cells]
-                    array = arrow.array(values, fields[index].type)
+                    array = pa.array(values, fields[index].type)
                 arrays.append(array)
-            writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
 
 def _holds(chunked: Any, cells: list[Any]) -> bool:
@@ -163,7 +165,7 @@ class _Original:
         while missing > 0 and (batch := next(self._batches, None)) is not None:
             self._unused.append(batch)
             missing -= len(batch)
-        rows = library_for("Parquet").Table.from_batches(self._unused, self._schema)
+        rows = pa.Table.from_batches(self._unused, self._schema)
         self._unused = rows.slice(count).to_batches()
         return {key: rows.column(index).slice(0, count) for key, index in self._places.items()}
 

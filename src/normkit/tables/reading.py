@@ -6,22 +6,16 @@ import re
 import warnings
 from pathlib import Path
 
+from normkit._extras import require
 from normkit.errors import FileError
 from normkit.tables.decoding import Encoding
 from normkit.tables.delimited import open_delimited
-from normkit.tables.extras import library_for
 from normkit.tables.jsonl import open_jsonl
-from normkit.tables.layout import (
-    Expected,
-    Layout,
-    Notify,
-    Source,
-    UnclearFileError,
-)
-from normkit.tables.parquet import open_parquet
+from normkit.tables.layout import Expected, Layout, Notify, Source, UnclearFileError
 from normkit.tables.table import TableFile
 from normkit.tables.text import TextFile, empty_file, explaining_failures
 
+_LIBRARIES = {"xlsx": "openpyxl", "Parquet": "pyarrow.parquet"}
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
 
 
@@ -61,6 +55,12 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def require_library(kind: str) -> None:
+    """Say how to install the library that reads and writes a kind of file, if it is missing."""
+    if kind in _LIBRARIES:
+        require(_LIBRARIES[kind], extra="tables", purpose=f"Reading or writing {kind}")
+
+
 def _open(
     path: Path, layout: Layout, encoding: Encoding, expected: Expected, notify: Notify
 ) -> Source:
@@ -75,11 +75,14 @@ def _open(
             "Unpack it, or save it as xlsx or CSV without a password."
         )
     if start.startswith(b"PK\x03\x04"):
-        library_for("xlsx")
+        require_library("xlsx")
         from normkit.tables.xlsx.reading import open_xlsx
 
         return open_xlsx(path, layout.sheet, expected, notify)
     if start == b"PAR1\x15" or suffix == ".parquet":
+        require_library("Parquet")
+        from normkit.tables.parquet import open_parquet
+
         return open_parquet(path)
     file = TextFile(path, encoding=encoding)
     first = next(filter(str.strip, file.lines()), None)

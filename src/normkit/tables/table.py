@@ -160,7 +160,8 @@ class TableFile:
         self.longest_cell = self._last_number = rows = filled_rows = 0
         for count, (number, row) in enumerate(self._body(), 1):
             length = extent(row)
-            self._check_width(length)
+            if length > named:
+                self._check_width(length)
             if length or row == [""] or given:
                 self._last_number, rows = number, count
             filled_rows += length > 0

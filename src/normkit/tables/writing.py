@@ -8,11 +8,9 @@ from normkit._files import check_destination, writing_file
 from normkit.errors import FileError
 from normkit.tables.cells import Column, Row
 from normkit.tables.delimited import write_delimited
-from normkit.tables.extras import library_for
 from normkit.tables.jsonl import write_jsonl
 from normkit.tables.limits import check_xlsx_capacity
-from normkit.tables.parquet import write_parquet
-from normkit.tables.reading import suffix_of
+from normkit.tables.reading import require_library, suffix_of
 from normkit.tables.table import TableFile
 
 _TEXT_FORMATS = {".csv": "CSV", ".tsv": "TSV", ".txt": "TSV", ".jsonl": "JSON", ".ndjson": "JSON"}
@@ -33,8 +31,7 @@ def check_output(
     path = Path(path)
     kind = _format_of(path)
     check_destination(path, overwrite=overwrite, inputs=inputs)
-    if kind in _OTHER_FORMATS.values():
-        library_for(kind)
+    require_library(kind)
     if kind == "xlsx" and source is not None:
         check_xlsx_capacity(path, len(source), len(source.columns), source.longest_cell)
 
@@ -74,6 +71,8 @@ def write_table(
 
             write_xlsx(file, path, typed, rows)
         elif kind == "Parquet":
+            from normkit.tables.parquet import write_parquet
+
             write_parquet(file, typed, rows, source)
         elif kind == "JSON":
             write_jsonl(file, typed, rows)

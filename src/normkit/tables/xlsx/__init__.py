@@ -1,1 +1,1 @@
-"""Excel workbooks. The modules here import openpyxl, so ask ``library_for("xlsx")`` first."""
+"""Excel workbooks. The modules here import openpyxl, so call ``require_library("xlsx")`` first."""

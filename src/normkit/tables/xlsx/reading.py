@@ -20,7 +20,7 @@ from openpyxl.xml.functions import iterparse
 
 from normkit.errors import FileError, NormkitError
 from normkit.tables import limits
-from normkit.tables.cells import Formatted, Row, is_blank
+from normkit.tables.cells import Formatted, Row, cell_value, is_blank
 from normkit.tables.layout import (
     SAMPLE_ROWS,
     Expected,
@@ -32,6 +32,7 @@ from normkit.tables.layout import (
     extent,
     holds_names,
 )
+from normkit.tables.number_formats import shown_string
 
 _NOTES_TITLE = re.compile(
     r"\W*(read[ _-]?me|about|notes?|info(rmation)?|instructions?|intro(duction)?|cover( sheet)?"
@@ -40,6 +41,7 @@ _NOTES_TITLE = re.compile(
 )
 _SENTENCE = re.compile(r"(\S+ ){4}.*[.!]\s*", re.DOTALL)
 _MOST_NOTES_ROWS = 30
+_AMOUNT = re.compile(r"\W*+(?:[A-Z]{3} )?(?!0\d)\d[\d.,'\s]*+\W*+[^\s\d]*+\s*")  # $5, 5 kg; not 007
 
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 # Strict OOXML is the same format under other namespaces, as far as cells go.
@@ -119,7 +121,10 @@ def _holds_notes(title: str, rows: Sequence[Row]) -> bool:
 def _filled_down(
     rows: Iterator[NumberedRow], merges: Sequence[Merge], name: str, notify: Notify
 ) -> Iterator[NumberedRow]:
-    """Give a merged cell's value to each row that it spans. The file has it in the first alone."""
+    """Give a merged label to each row that it spans. The file has it in the first alone.
+
+    An amount stays there, so that its column has the sum that it has in Excel.
+    """
     starting: dict[int, list[Merge]] = {}
     for merge in merges:
         starting.setdefault(merge.rows[0], []).append(merge)
@@ -130,11 +135,21 @@ def _filled_down(
             row += [None] * (max(spanning) + 1 - len(row))
             for index, (_, value) in spanning.items():
                 row[index] = value if is_blank(row[index]) else row[index]
-            notify(f"{name} has merged cells. Each row that one spans was given its value.")
+            notify(f"{name} has merged cells. Each row that a label spans was given that label.")
         for merge in starting.get(number, ()):
-            if merge.columns[0] < extent(row):
-                spanning[merge.columns[0]] = merge, row[merge.columns[0]]
+            if len(merge.rows) == 1 or (index := merge.columns[0]) >= extent(row):
+                continue
+            if _is_amount(cell_value(row[index])):
+                notify(f"{name} has numbers merged across rows. Each is in its first row alone.")
+            else:
+                spanning[index] = merge, row[index]
         yield number, row
+
+
+def _is_amount(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_AMOUNT.fullmatch(value))
+    return type(value) in (int, float, datetime.timedelta)
 
 
 def _rows(path: Path, title: str, notify: Notify) -> Iterator[NumberedRow]:
@@ -171,7 +186,9 @@ def _read_cell(cell: Any) -> Any:
     if cell.data_type == "f":
         return getattr(value, "text", value)  # an array formula is an object
     if isinstance(value, str):
-        return unescaped(value)
+        return (
+            value if cell.data_type == "e" else shown_string(unescaped(value), cell.number_format)
+        )
     if value is None or (number_format := cell.number_format) == "General":
         return value
     timeless = isinstance(value, datetime.datetime) and value.time() == datetime.time()
