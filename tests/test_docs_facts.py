@@ -40,8 +40,8 @@ def test_the_catalogue_agrees_with_the_records():
 
 # Each row of the table of limits, with the constants behind its numbers.
 LIMITS = {
-    "Images for": "lab.images: MAX_BYTES",
-    "Settings of": "lab.settings: _LARGEST",
+    "Images for": "lab.data.images: MAX_BYTES",
+    "Settings of": "lab.config: _LARGEST",
     "Text for `diagnose`": "diagnostics.samples.text: MAX_TEXT_BYTES",
     "A shape": "lab.bench.runner: _MOST_VALUES",
     "An EvoNorm graph": "nn.graph: MAX_NODES",

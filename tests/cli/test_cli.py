@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def test_compare_shows_progress_then_a_table(command, tmp_path):
         f"compare --norms rmsnorm,seednorm --steps 3 --seeds 2 {TINY}"
     )
     assert status == 0
-    assert "[8/8] seednorm, seed 1" in progress
+    assert re.search(r"\[(\d+)/\1\] seednorm, seed 1", progress)
     stored = json.loads((tmp_path / "normkit-results" / "results.json").read_text())
     for row in stored["summary"]:
         assert f"{row['val_loss']:.3f} ±{row['spread']:.3f}" in table

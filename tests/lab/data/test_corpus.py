@@ -76,12 +76,13 @@ def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
 
 def test_a_large_text_is_tokenized_once_unless_it_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(token_file, "_WORTH_KEEPING", 0)
-    path, writes, real = tmp_path / "text.txt", [], token_file._write
-    monkeypatch.setattr(token_file, "_write", lambda *both: writes.append(1) or real(*both))
+    path, readings, real = tmp_path / "text.txt", [], token_file._stripped
+    monkeypatch.setattr(token_file, "_stripped", lambda text: readings.append(1) or real(text))
 
     def read(encoding="cp1252"):
-        ids, _ = token_file.read_tokens([path], Tokenizer(), tmp_path / "kept", False, encoding)
-        return ids.tobytes().decode(), len(writes)
+        tokens = token_file.read_tokens([path], Tokenizer(), tmp_path / "kept", False, encoding)
+        tokens.keep()
+        return tokens.ids.tobytes().decode(), len(readings)
 
     path.write_bytes("a small café".encode("cp1252"))
     assert read() == read() == ("a small café\n", 1)
@@ -141,8 +142,8 @@ def test_a_comparison_under_a_tokenizer(tmp_path, monkeypatch):
     Path("setup/run.toml").write_text('tokenizer = "tokenizer.json"')
     tokenizer = trained("gpt2", "setup/tokenizer.json")
     settings = TINY | {"norms": "rmsnorm", "config": "setup/run.toml", "output": "out"}
-    rows, real = set(), Trainer.logits
-    monkeypatch.setattr(Trainer, "logits", lambda t, m, x: rows.add(len(x)) or real(t, m, x))
+    rows, real = set(), Trainer.call
+    monkeypatch.setattr(Trainer, "call", lambda t, m, b: rows.add(len(b.inputs)) or real(t, m, b))
     result = compare("text.txt", **settings)
     assert max(rows) == TINY["batch_size"]  # scoring holds no more logits than a step
     assert sum(result.data["tokens"].values()) == len(tokenizer.encode(f"{TEXT.strip()}\n").ids)

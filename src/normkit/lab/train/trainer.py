@@ -240,9 +240,11 @@ class Trainer:
         return min(optimizers.default_warmup(settings.steps), -(-settings.lengths[0] // 2))
 
     def _is_diagnosed(self, entry: Entry) -> bool:
-        """A diagnosis needs the whole model, and costs too much for the runs of the search."""
-        is_largest = (entry.blocks, entry.width) == self.settings.sizes[-1]
-        return is_largest and entry.seed == min(1, self.settings.seeds - 1) and not self.is_sharded
+        """A diagnosis needs the whole model. It is slow, so after a search one seed must do."""
+        settings = self.settings
+        is_wanted = bool(settings.learning_rates) or entry.seed == min(1, settings.seeds - 1)
+        is_largest = (entry.blocks, entry.width) == settings.sizes[-1]
+        return is_wanted and is_largest and not self.is_sharded
 
     def _batches(self, seed: int, done: int) -> Iterator[tuple[int, Any]]:
         steps = range(done + 1, self.settings.steps + 1)
