@@ -1,7 +1,12 @@
 """Trends, cost, and the recommendation."""
 
+import math
+
 import pytest
 from support.comparisons import bowl, simulate, steady, verdicts
+from support.lab import SHORT
+
+import normkit
 
 POST = {"post": {"placement": "post"}}
 
@@ -26,6 +31,57 @@ def test_a_model_is_not_changed_for_a_lead_within_the_noise():
     advice = simulate({"original": steady(2.003), "other": steady(2)}).recommendation
     assert (advice.variant, advice.code) == ("original", "")
     assert simulate({"original": steady(2.1), "other": steady(2)}).recommendation.variant == "other"
+
+
+def test_a_variant_that_is_catching_up_is_not_called_worse():
+    def gap(start, end):
+        return lambda entry, steps: 2 + bowl(entry) + {50: start, 100: end}[steps]
+
+    formulas = {"closing": gap(0.3, 0.1), "holding": gap(0.21, 0.2), "growing": gap(0.1, 0.3)}
+    result = simulate({"base": steady(2)} | formulas)
+    assert [(row.verdict, row.trends.get("steps")) for row in result.standings] == [
+        ("lowest", None),
+        ("catching up", "closes"),
+        ("worse", "holds"),
+        ("worse", "grows"),
+    ]
+    assert "closing is catching up with more steps" in str(result)
+
+
+def test_each_size_has_its_own_learning_rate_and_its_trend():
+    def sized(entry, steps):
+        best = 0.006 if entry.width == 64 else 0.06
+        return 2 + bowl(entry, best) + 1 / entry.blocks + entry.width / 1000
+
+    result = simulate({"base": steady(2), "sized": sized}, blocks=[2, 8], width=[16, 64])
+    row = result.standings[1]
+    assert row.trends == {"steps": "holds", "blocks": "closes", "width": "grows"}
+    assert (row.verdict, row.gap) == ("catching up", pytest.approx(0.189, abs=0.005))
+    assert {(run["blocks"], run["width"]) for run in result.runs} == {(8, 64)}
+    assert result.losses_along("sized")["width"][16][0] == pytest.approx(2.141, abs=0.003)
+
+
+def test_the_loss_at_equal_time_is_that_after_fewer_steps():
+    def learning(loss):
+        return lambda entry, steps: loss + bowl(entry) - 0.1 * math.log(steps / 400)
+
+    seconds = {"slow": 0.02, "fast": 0.01, "crawling": 0.05}
+    result = simulate(
+        {"slow": learning(2), "fast": learning(2.03), "crawling": learning(2.1)},
+        described={name: {"step_seconds": value} for name, value in seconds.items()},
+        steps=[100, 400],
+    )
+    expected = [2 + 0.1 * math.log(2), 2.03, None]
+    assert [r.loss_at_equal_time for r in result.standings] == pytest.approx(expected, abs=0.003)
+    assert "At equal training time, fast has the lowest loss" in str(result)
+
+
+@pytest.mark.slow
+def test_the_recommended_line_builds_the_model_that_was_trained():
+    result = normkit.compare(variants="dyt/peri", **SHORT | {"steps": 1})
+    names = {"normkit": normkit}
+    exec(str(result).splitlines()[1].strip(), names)
+    assert sum(p.numel() for p in names["model"].parameters()) == result.runs[0]["parameters"]
 
 
 def test_a_shallow_model_does_not_judge_placements():

@@ -54,6 +54,19 @@ def test_version_one_opens_whole(tmp_path):
     comparison.to_html(tmp_path / "report.html")
 
 
+@pytest.mark.slow
+def test_version_two_opens_whole(tmp_path):
+    stored = json.loads((FORMATS / "results-v2.json").read_text())
+    comparison = Comparison.load(FORMATS / "results-v2.json")
+    now = comparison.to_dict()
+    assert [key for key in stored if now[key] != stored[key]] in ([], ["summary"])
+    assert [row.variant for row in comparison.standings] == [
+        r["variant"] for r in stored["summary"]
+    ]
+    assert comparison.standings[1].trends.keys() == {"steps", "blocks"}
+    comparison.to_html(tmp_path / "report.html")
+
+
 def test_a_finished_comparison_of_version_one_stays_finished(tmp_path):
     stored = json.loads((FORMATS / "results-v1.json").read_text())
     stored["settings"]["learning_rates"] = []  # as by default, which now means a search

@@ -19,7 +19,7 @@ def test_the_interval_of_one_pair_is_that_of_a_paired_t_test():
 
 def test_the_margin_between_two_variants_is_that_of_a_paired_t_test():
     losses = np.random.default_rng(0).normal(size=(2, 5))
-    low, high = scipy.stats.ttest_rel(*losses).confidence_interval(0.96)
+    low, high = scipy.stats.ttest_rel(*losses).confidence_interval(0.965)
     assert noise_of_gap(losses, 1).margin(5) == pytest.approx((high - low) / 2, rel=1e-4)
 
 

@@ -115,12 +115,12 @@ def _open_questions(record: Record, standings: Sequence[Standing]) -> list[str]:
 
 def _seeds_needed(standings: Sequence[Standing]) -> list[str]:
     unsettled = [row for row in standings if row.interval and (row.gap or 0) <= row.interval]
-    counts = [f"{row.more_seeds} for {row.variant}" for row in unsettled if row.more_seeds]
+    counts = [f"{row.more_seeds} more for {row.variant}" for row in unsettled if row.more_seeds]
     too_close = [row.variant for row in unsettled if not row.more_seeds]
     lines = []
     if counts:
         lines.append(
-            f"More seeds would settle the gap to {standings[0].variant}: about {listing(counts)}. "
+            f"Seeds would settle the gap to {standings[0].variant}: about {listing(counts)}. "
             "The same output folder reuses the finished runs."
         )
     if too_close:
@@ -144,10 +144,21 @@ def _other_merits(record: Record, standings: Sequence[Standing]) -> list[str]:
             line += f", and trains at a learning rate of {own:g} where {best.variant} stops at "
             line += f"{leaders:g}"
         lines.append(f"{line}.")
-    timed = {r.variant: r.loss_at_equal_time for r in standings if r.loss_at_equal_time is not None}
-    if timed and (quickest := min(timed, key=timed.__getitem__)) != best.variant:
-        lines.append(f"At equal training time, {quickest} has the lowest loss.")
-    return lines + _metric_disagrees(record, standings)
+    return [*lines, *_time_disagrees(standings), *_metric_disagrees(record, standings)]
+
+
+def _time_disagrees(standings: Sequence[Standing]) -> list[str]:
+    best = standings[0]
+    timed = [row for row in standings if row.loss_at_equal_time is not None]
+    if not timed:
+        return []
+    if best.loss_at_equal_time is None:
+        slowdown = (best.step_seconds or 0) / min(row.step_seconds or 1 for row in timed)
+        return [f"A step of {best.variant} takes {slowdown:.1f} times as long as the fastest's."]
+    winner = min(timed, key=lambda row: row.loss_at_equal_time or 0)
+    lead = best.loss_at_equal_time - (winner.loss_at_equal_time or 0)
+    is_real = winner.interval is not None and lead > winner.interval
+    return [f"At equal training time, {winner.variant} has the lowest loss."] if is_real else []
 
 
 def _metric_disagrees(record: Record, standings: Sequence[Standing]) -> list[str]:

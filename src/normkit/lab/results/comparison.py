@@ -16,6 +16,7 @@ from normkit.lab.results.record import Record
 from normkit.lab.results.run import check_run
 from normkit.report import terminal
 
+FORMAT_VERSION = 2
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
 
 
@@ -31,7 +32,10 @@ def _from_version_one(stored: Document) -> Document:
 
 
 _FORMAT = Format(
-    writer="normkit compare", version=2, name=RESULTS_FILE, migrations={1: _from_version_one}
+    writer="normkit compare",
+    version=FORMAT_VERSION,
+    name=RESULTS_FILE,
+    migrations={1: _from_version_one},
 )
 
 
@@ -50,7 +54,7 @@ class Comparison(Record):
     def to_dict(self) -> dict[str, Any]:
         """Return what ``results.json`` holds."""
         return {
-            "format_version": _FORMAT.version,
+            "format_version": FORMAT_VERSION,
             "complete": self.next_run() is None,
             "settings": self.settings.to_dict(),
             "grids_are_final": self.grids_are_final,

@@ -21,6 +21,7 @@ CHECKPOINT_FILE, PARTIAL_FILE = "checkpoint.safetensors", "checkpoint.partial"
 
 _SCRATCH_FOLDER, _LOCK_FILE = "normkit-resume", ".lock"
 _VARIANT_SETTINGS = {"variants", "norms", "placements", "attentions", "optimizers"}
+_VARIANT_PARTS = ("norm", "placement", "attention", "optimizer", "around")
 _WAY_OUT = "Choose another folder, or start this one afresh with --overwrite."
 
 
@@ -168,7 +169,7 @@ def _present_name(name: str, stored: Comparison, fresh: Comparison) -> str | Non
     """Find a stored variant among the new: beside other placements, ``dyt`` is ``dyt/pre``."""
 
     def parts(variant: Mapping[str, Any]) -> list[str | None]:
-        return [variant.get(part) for part in ("norm", "placement", "attention", "optimizer")]
+        return [variant.get(part) for part in _VARIANT_PARTS]
 
     added = (new for new in fresh.variants if new not in stored.variants)
     same = (new for new in added if parts(fresh.variants[new]) == parts(stored.variants[name]))

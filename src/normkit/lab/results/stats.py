@@ -1,5 +1,6 @@
 """Telling a difference between variants from the noise of seeds."""
 
+import bisect
 import functools
 import math
 import statistics
@@ -31,13 +32,16 @@ class Noise(NamedTuple):
 
     def margin(self, seeds: int) -> float:
         """Return the largest mean gap over this many seeds that noise would explain."""
-        degrees = max(d for d in _DEGREES if d <= self.degrees_per_seed * (seeds - 1) + 1e-9)
+        # Two seeds of a noisy variant often agree by chance, and it then passes for a quiet one.
+        most = min(self.degrees_per_seed, 2) if seeds == 2 else self.degrees_per_seed * (seeds - 1)
+        degrees = max(degrees for degrees in _DEGREES if degrees <= most + 1e-9)
         return _critical_value(self.variants, degrees) * math.sqrt(self.variance / seeds)
 
     def seeds_to_settle(self, gap: float, seeds: int) -> int | None:
         """Return how many more seeds bring the margin below ``gap``, if the gap stays as it is."""
-        enough = (total for total in range(seeds + 1, MOST_SEEDS + 1) if self.margin(total) < gap)
-        return next((total - seeds for total in enough), None)
+        totals = range(seeds + 1, MOST_SEEDS + 1)
+        too_few = bisect.bisect_left(totals, True, key=lambda total: self.margin(total) < gap)
+        return too_few + 1 if too_few < len(totals) else None
 
 
 def noise_of_gap(losses: NDArray[np.float64], row: int, rival: int = 0) -> Noise:
@@ -77,7 +81,7 @@ def _critical_value(variants: int, degrees: int) -> float:
 
     # Unequal variances can double the test's rate of false verdicts, and more so among more
     # variants. At these levels it stays under 5% in benchmarks/false_verdicts.py.
-    level = max(0.02, 0.08 / variants)
+    level = max(0.02, 0.07 / variants)
     return float(studentized_range.isf(level, variants, degrees)) / math.sqrt(2)
 
 

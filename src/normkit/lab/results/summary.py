@@ -1,5 +1,6 @@
 """From runs to one standing per variant: its gap, its trends and its verdicts."""
 
+import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -131,6 +132,7 @@ class _Ranking:
         seeds = {run["seed"] for run in runs}.intersection(*(self.losses[n] for n in self.sound))
         self.table = np.array([[self.losses[n][seed] for seed in seeds] for n in self.sound])
         self.seeds = len(seeds)
+        self._noise = functools.cache(self._estimate_noise)
         self.settled = [n for n in self.sound[1:] if self._is_behind(n, self.order[0])]
 
     def standing(self, name: str) -> Standing:
@@ -187,7 +189,7 @@ class _Ranking:
     def _gap(self, name: str, rival: str) -> float | None:
         return _mean(gaps_by_seed(self.losses[name], self.losses[rival]))
 
-    def _noise(self, name: str, rival: str) -> Noise | None:
+    def _estimate_noise(self, name: str, rival: str) -> Noise | None:
         if name == rival or self.diverged[name] or self.seeds < 2:
             return None
         return noise_of_gap(self.table, self.sound.index(name), self.sound.index(rival))
