@@ -15,7 +15,7 @@ SAMPLES = {  # by the module that holds the version
     "lab/train/checkpoint.py": ["checkpoint-v{}"],
     "lab/evonorm_search/record.py": ["search-v{}.json"],
     "lab/results/comparison.py": ["results-v{}.json"],
-    "lab/bench/results.py": ["bench-v{}.json"],
+    "lab/bench/timing.py": ["bench-v{}.json"],
     "retrieval/normalizer.py": ["normalizer-v{}"],
     "rewrite/serialization.py": ["model-v{}"],
     "terms/storage.py": ["linker-v{}"],

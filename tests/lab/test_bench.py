@@ -11,8 +11,7 @@ from support import assert_near, randomized
 
 import normkit
 from normkit.lab.bench.cases import CASES
-from normkit.lab.bench.results import Benchmark, Setup, Timing
-from normkit.lab.bench.turns import take_turns
+from normkit.lab.bench.timing import Benchmark, Setup, Timing, take_turns
 from normkit.lab.bench.workload import Workload
 
 

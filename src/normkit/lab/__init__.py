@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from normkit._exports import publish
 
 if TYPE_CHECKING:
-    from normkit.lab.bench.results import Benchmark, Timing
     from normkit.lab.bench.runner import bench
+    from normkit.lab.bench.timing import Benchmark, Timing
     from normkit.lab.compare import compare
     from normkit.lab.config import Settings
     from normkit.lab.evonorm_search.record import Search

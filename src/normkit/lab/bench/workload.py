@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.lab.bench.cases import Function, case_named
-from normkit.lab.bench.results import Setup
+from normkit.lab.bench.timing import Setup
 
 Call = Callable[[], Any]
 

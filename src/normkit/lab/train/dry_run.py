@@ -16,7 +16,7 @@ from normkit._model.inputs import summarize
 from normkit.errors import NormkitError, OptionError
 from normkit.functional.backend import current_backend, triton_is_installed
 from normkit.functional.ranks import gathered
-from normkit.lab.bench.turns import take_turns
+from normkit.lab.bench.timing import take_turns
 from normkit.lab.config import Size
 from normkit.lab.data.batches import map_tensors
 from normkit.lab.distributed.whole_batch import mixing_layers
