@@ -81,8 +81,12 @@ def test_under_autocast():
     assert 0 < inside.attention[0]["entropy"] < inside.attention[0]["uniform_entropy"]
 
 
+def foldable():
+    return nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), resnet()[1], nn.Conv2d(6, 2, 1))
+
+
 @pytest.mark.parametrize(
-    ("build", "example"), [(Transformer, padded), (resnet, lambda: torch.randn(4, 3, 6, 6))]
+    ("build", "example"), [(Transformer, padded), (foldable, lambda: torch.randn(4, 3, 6, 6))]
 )
 def test_on_a_device_without_float64(build, example):
     model, batch = build(), example()
