@@ -81,7 +81,7 @@ def test_a_weight_between_two_norms_is_computed_in_float64_and_rounded_once():
     "norm", [nn.LayerNorm, nn.RMSNorm, GemmaRMSNorm, normkit.nn.DyT, normkit.nn.ScaleNorm]
 )
 @pytest.mark.parametrize("bias", [False, True])
-def test_gains_move_into_every_reader_and_are_left_neutral(norm, bias):
+def test_gains_move_into_every_consumer_and_are_left_neutral(norm, bias):
     model, other = ready(PreLN(norm, bias=bias)), ids(3, 7)
     expected = model(other)
     assert len(normkit.fold(model, ids(), keep_features=False).changed) == 4

@@ -65,7 +65,7 @@ class Journal:
         old, gradient, dtype = tensor.data, tensor.grad, values.dtype
 
         def restore() -> None:
-            # The model may have moved to another device or type since.
+            # The model may have moved to another device or dtype since.
             moved = old.to(tensor.device, old.dtype if tensor.dtype == dtype else tensor.dtype)
             tensor.grad, tensor.data = None, moved
             tensor.grad = None if gradient is None else gradient.to(tensor)

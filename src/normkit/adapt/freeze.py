@@ -30,7 +30,7 @@ def train_only_norms(
     """Freeze every parameter but the norms'. Running statistics still move in training mode.
 
     From Frankle et al. (2021), "Training BatchNorm and Only BatchNorm"; it follows the abstract.
-    The notes give the trainable count, and the share of gains below 0.01. ``undo()`` also takes
+    The notes give the trainable count, and the fraction of gains below 0.01. ``undo()`` also takes
     back what the trainable parameters and the norms' statistics have learned since.
 
     Args:

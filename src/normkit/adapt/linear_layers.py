@@ -34,19 +34,19 @@ class Correctable(NamedTuple):
 
 
 def linear_layers(
-    survey: TracedModel, where: Where
+    traced: TracedModel, where: Where
 ) -> tuple[dict[str, Correctable], dict[str, str]]:
     """Return the chosen layers by name, in the order of their calls, and reasons for the rest."""
-    model = survey.model
+    model = traced.model
     products: dict[str, list[Node]] = {}
-    for node in survey.graph.nodes:
+    for node in traced.graph.nodes:
         has_weight = hasattr(model.get_submodule(node.module), "weight")
         if as_linear(node) or (has_weight and node.op in ("mm", "addmm", "convolution")):
             products.setdefault(node.module, []).append(node)
     found, skipped = {}, {}
     for site in select(model, layer_sites(model, products), where, WANTED):
         try:
-            found[site.name] = _correctable(survey, site, products[site.name])
+            found[site.name] = _correctable(traced, site, products[site.name])
         except Blocked as reason:
             skipped[site.name] = str(reason)
     if not found:
@@ -54,15 +54,15 @@ def linear_layers(
     return found, skipped
 
 
-def _correctable(survey: TracedModel, site: Site, nodes: list[Node]) -> Correctable:
+def _correctable(traced: TracedModel, site: Site, nodes: list[Node]) -> Correctable:
     uses = [use for node in nodes if (use := as_linear(node))]
     if len(uses) < len(nodes):
         raise Blocked(_COMPUTED)
     axis = 1 if nodes[0].op == "convolution" else -1
-    calls = survey.graph.calls[site.name]
+    calls = traced.graph.calls[site.name]
     if len(calls) != len(uses) or not all(map(_returns, calls, uses, [axis] * len(uses))):
         raise Blocked("its module does more than apply one weight")
-    layer, *others = editable_layers(survey, uses, "it", needs_bias=True)
+    layer, *others = editable_layers(traced, uses, "it", needs_bias=True)
     if others:
         raise Blocked("its module applies several weights")
     return Correctable(site.module, layer, axis)

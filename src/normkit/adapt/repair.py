@@ -26,7 +26,7 @@ _MODES = ("repair", "rescale", "reshift")
 @register(
     "renormalize",
     family="adapt",
-    summary="REPAIR: restore each channel's mean and deviation after merging or pruning.",
+    summary="REPAIR: restore each channel's mean and standard deviation after merging or pruning.",
     paper="arXiv:2211.08403",
     checked_against="the measured statistics of the result",
 )
@@ -42,7 +42,7 @@ def renormalize(
     where: Where = None,
     progress: bool = True,
 ) -> Changes:
-    """Restore each channel's mean and deviation in the linear layers and convolutions.
+    """Restore each channel's mean and standard deviation in the linear layers and convolutions.
 
     With the parents' averaged ``mean*`` and ``std*``, and the model's own behind the layers already
     corrected, an output ``t`` becomes ``(t - mean) * std* / std + mean*``. That is folded into the
@@ -75,8 +75,8 @@ def renormalize(
     eps, exact = check_float("eps", eps, at_least=0), check_bool("exact", exact)
     shares = _shares(model, parents, weights)
     first, stream = batches(model, data)
-    examples, survey = list(stream), TracedModel(model, first)
-    layers, skipped = linear_layers(survey, where)
+    examples, traced = list(stream), TracedModel(model, first)
+    layers, skipped = linear_layers(traced, where)
 
     targets = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64, device="cpu"))
     for parent, share in shares:
@@ -89,7 +89,7 @@ def renormalize(
     measure(model, observers, examples, exact=exact, progress=progress)
 
     with transaction(model, until_trained=True) as (changes, journal):
-        changes.skipped, absorption = skipped, Absorption(survey)
+        changes.skipped, absorption = skipped, Absorption(traced)
         for name, observer in observers.items():
             absorption.add([layers[name].layer], observer.affine(), on_input=False)
             changes._add(name, f"{mode}, folded into the layer")

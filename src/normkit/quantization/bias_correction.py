@@ -73,11 +73,11 @@ def correct_bias(
     check_quantizer(quantize)
     data_free, exact = check_bool("data_free", data_free), check_bool("exact", exact)
     first, examples = batches(model, data)
-    survey = TracedModel(model, first)
-    layers, skipped = linear_layers(survey, where)
+    traced = TracedModel(model, first)
+    layers, skipped = linear_layers(traced, where)
     with transaction(model) as (changes, journal):
         corrector = (
-            _by_expectation(survey, layers, skipped)
+            _by_expectation(traced, layers, skipped)
             if data_free
             else _by_measurement(model, layers, list(examples), exact, progress)
         )
@@ -129,9 +129,9 @@ def _by_measurement(
 
 
 def _by_expectation(
-    survey: TracedModel, layers: Mapping[str, Correctable], skipped: dict[str, str]
+    traced: TracedModel, layers: Mapping[str, Correctable], skipped: dict[str, str]
 ) -> _Corrector:
-    expectations, responses = Expectations(survey), {}
+    expectations, responses = Expectations(traced), {}
     for name, (_, layer, _) in layers.items():
         try:
             if layer.wiring.transposed:

@@ -53,7 +53,7 @@ def reestimate(
         quantize: Called with the model, to change it in place. ``undo()`` reverses its work too.
         data: Batches, as for :func:`adabn`.
         shape: Without data: that of the batch which :func:`synthesize` makes from the float model.
-        source_weight: The old mean's and variance's share of the new ones.
+        source_weight: The old mean's and variance's weight in the new ones.
         exact: As for :func:`adabn`.
         where: Which norms to adapt, as for :func:`normkit.swap`.
         progress: Show the progress of long work on standard error.
@@ -96,7 +96,7 @@ def synthesize(
 
     From noise, Adam lowers ``Σ |mean - running mean|² + |deviation - running deviation|²`` over the
     BatchNorms' inputs. It follows the abstract that :func:`reestimate` names; the steps and the
-    rate are our choice.
+    learning rate are our choice.
 
     Args:
         model: A float model that takes one float tensor.
@@ -104,7 +104,7 @@ def synthesize(
         classes: One class, or one for each sample. Their raw logits are raised instead, which
             gives the inputs on which that paper takes a quantizer's clipping ranges.
         steps: Of Adam, each a forward and a backward pass.
-        lr: The first rate, which falls to 0 along a cosine.
+        lr: The first learning rate, which falls to 0 along a cosine.
         seed: Of the noise.
         progress: Show the progress of long work on standard error.
 

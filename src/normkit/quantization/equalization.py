@@ -21,7 +21,7 @@ from normkit.adapt.linear_layers import Correctable, linear_layers
 from normkit.catalog import register
 from normkit.errors import RewriteError
 from normkit.quantization.expectation import Gaussian, note_output, noted_output
-from normkit.rewrite.absorption import Absorption, Layer, require_all_paths_seen, writers
+from normkit.rewrite.absorption import Absorption, Layer, producers, require_all_paths_seen
 from normkit.rewrite.changes import Baseline, Changes, transaction
 from normkit.rewrite.fold import fold_sites
 
@@ -64,70 +64,70 @@ def equalize(
     """
     example = examples(model, example)
     where = None if where is None else selectors(where)  # both are read twice
-    absorb_biases, survey = check_bool("absorb_biases", absorb_biases), TracedModel(model, example)
-    baseline = Baseline(model, survey.examples)
+    absorb_biases, traced = check_bool("absorb_biases", absorb_biases), TracedModel(model, example)
+    baseline = Baseline(model, traced.examples)
     with transaction(model, until_trained=True) as (changes, journal):
-        _fold(changes, journal, survey, linear_layers(survey, where)[0])
-        survey = TracedModel(model, example) if changes.changed else survey
-        layers, changes.skipped = linear_layers(survey, where)
+        _fold(changes, journal, traced, linear_layers(traced, where)[0])
+        traced = TracedModel(model, example) if changes.changed else traced
+        layers, changes.skipped = linear_layers(traced, where)
         links = []
         for name in layers:
             try:
-                links.append(_link(survey, layers, name))
+                links.append(_link(traced, layers, name))
             except Blocked as reason:
                 changes.skipped[name] = str(reason)
         if not links:
             raise nothing_to_adapt("pair of layers to equalize", changes.skipped)
 
-        absorption = Absorption(survey)
+        absorption = Absorption(traced)
         for link, scale in zip(links, _scales(links), strict=True):
             _move(journal, absorption, link, scale, torch.zeros_like(scale))
-            changes._add(link.name, "equalized with its readers")
+            changes._add(link.name, "equalized with the next layers")
         absorption.apply(journal)
         baseline.confirm(changes)
-        if absorb_biases and (count := _absorb(journal, survey, links)):
+        if absorb_biases and (count := _absorb(journal, traced, links)):
             changes.max_error = baseline.error()
             changes.notes.append(f"{count} channels' biases were absorbed, which is not exact.")
     return changes
 
 
 def _fold(
-    changes: Changes, journal: Journal, survey: TracedModel, layers: Mapping[str, Correctable]
+    changes: Changes, journal: Journal, traced: TracedModel, layers: Mapping[str, Correctable]
 ) -> None:
     modules, sites = {one.layer.weight: one.module for one in layers.values()}, []
-    for site in survey.sites:
+    for site in traced.sites:
         if (behaviour := batch_norm_of(site)) is None:
             continue
         if site.module.training and not behaviour.frozen:
             raise RewriteError(f"{site.name!r} is in training mode. Call model.eval() first.")
         with contextlib.suppress(Blocked):  # it stays, and then stands between two layers
-            before = writers(survey, site.name, survey.calls(site), site.axis)
+            before = producers(traced, site.name, traced.calls(site), site.axis)
             if all(layer.weight in modules for layer in before):
                 sites.append(site)
                 for layer in before:
                     note_output(journal, modules[layer.weight], Gaussian.of_norm(site))
-    fold_sites(survey, sites, changes, journal)
+    fold_sites(traced, sites, changes, journal)
 
 
 class _Link(NamedTuple):
     """A layer, and all that read its output. ``shifts``: so does a bias above zero, unchanged."""
 
     name: str
-    writer: Correctable
-    readers: list[Layer]
+    producer: Correctable
+    consumers: list[Layer]
     shifts: bool
 
 
-def _link(survey: TracedModel, layers: Mapping[str, Correctable], name: str) -> _Link:
-    writer, shifts = layers[name], True
-    outputs = [call.output for call in survey.graph.calls[name] if call.output]
-    pending = [(output.value, output.channels(writer.axis)) for output in outputs]
+def _link(traced: TracedModel, layers: Mapping[str, Correctable], name: str) -> _Link:
+    producer, shifts = layers[name], True
+    outputs = [call.output for call in traced.graph.calls[name] if call.output]
+    pending = [(output.value, output.channels(producer.axis)) for output in outputs]
     reading: list[Node] = []
     while pending:
         value, channels = pending.pop()
         if value.returned:
             raise Blocked("its output is part of the model's output")
-        for node, ref in value.readers:
+        for node, ref in value.consumers:
             linear, axis = as_linear(node), ref.axis_of(channels)
             whole = ref.elements == value.elements or not node.overwrites
             passage = step_from(node, ref, channels)
@@ -143,11 +143,13 @@ def _link(survey: TracedModel, layers: Mapping[str, Correctable], name: str) -> 
     names = dict.fromkeys(node.module for node in reading)
     if not names or name in names or not names.keys() <= layers.keys():
         raise Blocked("a layer that reads it cannot be changed")
-    readers = [layers[reader].layer for reader in names]
-    if any(use.node not in reading for layer in readers for use in layer.uses):
+    consumers = [layers[consumer].layer for consumer in names]
+    if any(use.node not in reading for layer in consumers for use in layer.uses):
         raise Blocked("a layer that reads it also serves other input")
-    require_all_paths_seen(survey, {name, *names}, writer.width)
-    return _Link(name, writer, readers, shifts and not any(r.wiring.transposed for r in readers))
+    require_all_paths_seen(traced, {name, *names}, producer.width)
+    return _Link(
+        name, producer, consumers, shifts and not any(r.wiring.transposed for r in consumers)
+    )
 
 
 def _commutes(node: Node, axis: int) -> bool:
@@ -166,9 +168,9 @@ def _stopped_by(node: Node) -> str:
 
 def _scales(links: Sequence[_Link]) -> list[Tensor]:
     """Sweep over the weights' magnitudes alone, so that the weights are rounded only once."""
-    every = [layer for link in links for layer in (link.writer.layer, *link.readers)]
+    every = [layer for link in links for layer in (link.producer.layer, *link.consumers)]
     peaks = {layer.weight: _peaks(layer.weight) for layer in every}
-    scales = [torch.ones(link.writer.width, dtype=torch.float64, device="cpu") for link in links]
+    scales = [torch.ones(link.producer.width, dtype=torch.float64, device="cpu") for link in links]
 
     def ranges(layer: Layer, like: Tensor, over_inputs: bool) -> Tensor:
         peak = peaks[layer.weight]
@@ -180,10 +182,13 @@ def _scales(links: Sequence[_Link]) -> list[Tensor]:
     for _ in range(_MOST_SWEEPS):
         moved = 0.0
         for link, scale in zip(links, scales, strict=True):
-            first = ranges(link.writer.layer, scale, False)
-            second = torch.stack([ranges(layer, scale, True) for layer in link.readers]).amax(0)
+            first = ranges(link.producer.layer, scale, False)
+            second = torch.stack([ranges(layer, scale, True) for layer in link.consumers]).amax(0)
             step = torch.where((first > 0) & (second > 0), (first / second).sqrt(), 1.0)
-            sides = [(link.writer.layer, 1 / step, False), *((r, step, True) for r in link.readers)]
+            sides = [
+                (link.producer.layer, 1 / step, False),
+                *((r, step, True) for r in link.consumers),
+            ]
             for layer, factor, over_inputs in sides:
                 peak = peaks[layer.weight]
                 peak *= layer.wiring.spread(factor, peak, over_inputs=over_inputs)
@@ -200,10 +205,10 @@ def _peaks(weight: Tensor) -> Tensor:
     return peaks.cpu().double()
 
 
-def _absorb(journal: Journal, survey: TracedModel, links: Sequence[_Link]) -> int:
-    absorption, count = Absorption(survey), 0
+def _absorb(journal: Journal, traced: TracedModel, links: Sequence[_Link]) -> int:
+    absorption, count = Absorption(traced), 0
     for link in links:
-        if link.shifts and (output := noted_output(link.writer.module)):
+        if link.shifts and (output := noted_output(link.producer.module)):
             shift = (output.mean - 3 * output.deviation).clamp_min(0)
             if shift.any():
                 _move(journal, absorption, link, torch.ones_like(shift), shift)
@@ -215,9 +220,9 @@ def _absorb(journal: Journal, survey: TracedModel, links: Sequence[_Link]) -> in
 def _move(
     journal: Journal, absorption: Absorption, link: _Link, scale: Tensor, shift: Tensor
 ) -> None:
-    """Take ``scale * x + shift`` out of a layer, and put it into its readers."""
-    absorption.add([link.writer.layer], (1 / scale, -shift / scale), on_input=False)
-    absorption.add(link.readers, (scale, shift), on_input=True)
-    if output := noted_output(link.writer.module):
+    """Take ``scale * x + shift`` out of a layer, and put it into the next layers."""
+    absorption.add([link.producer.layer], (1 / scale, -shift / scale), on_input=False)
+    absorption.add(link.consumers, (scale, shift), on_input=True)
+    if output := noted_output(link.producer.module):
         moved = Gaussian((output.mean - shift) / scale, output.deviation / scale)
-        note_output(journal, link.writer.module, moved)
+        note_output(journal, link.producer.module, moved)

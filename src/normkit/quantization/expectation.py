@@ -51,8 +51,8 @@ def noted_output(layer: nn.Module) -> Gaussian | None:
 
 
 class Expectations:
-    def __init__(self, survey: TracedModel) -> None:
-        self._survey = survey
+    def __init__(self, traced: TracedModel) -> None:
+        self._traced = traced
         self._known: dict[tuple[Value, Channels], Gaussian] = {}
 
     def of(self, ref: Ref, axis: int) -> Gaussian:
@@ -66,9 +66,9 @@ class Expectations:
         return self._known[key]
 
     def _made_by(self, node: Node, axis: int) -> Gaussian:
-        module, rank = self._survey.model.get_submodule(node.module), len(node.outputs[0].shape)
+        module, rank = self._traced.model.get_submodule(node.module), len(node.outputs[0].shape)
         if node.op == "norm":
-            site = self._survey.by_name[node.module]
+            site = self._traced.by_name[node.module]
             if (behaviour := batch_norm_of(site)) and behaviour.axis % rank == axis:
                 twin, tail = stand_in(module, torch.float64, real=True), behaviour.children
                 return Gaussian.of_norm(site).through(
@@ -83,7 +83,7 @@ class Expectations:
             return self.of(node.args["self"], axis).through(lambda y: function(y, **options))
         elif step := step_into(node, axis):
             is_sum = node.op == "add" and node.args["alpha"] == 1 and not step.offset
-            # Zeros around a map count as little as those that a convolution adds by itself.
+            # Zeros around a feature map count as little as those that a convolution adds by itself.
             is_border = node.op == "constant_pad_nd" and not step.offset
             if is_sum or is_border or (step.keeps_constants and len(step.operands) == 1):
                 means, deviations = zip(*(self.of(*one) for one in step.operands), strict=True)

@@ -19,7 +19,7 @@ def hadamard_transform(x: Tensor, block_size: int | None = None) -> Tensor:
 
     ``H`` is Sylvester's Hadamard matrix, without random signs. The map is orthogonal and its own
     inverse, and costs ``O(b log b)``. It computes in float32 or wider, also under autocast, and
-    returns its input's type. Checked against ``scipy.linalg.hadamard``.
+    returns its input's dtype. Checked against ``scipy.linalg.hadamard``.
 
     Args:
         block_size: A power of two that divides the last axis. By default that whole axis.

@@ -61,7 +61,7 @@ def tweak_norms(
             result. If it has a parameter ``inputs``, that gets the block's calls, as pairs of
             arguments and keyword arguments. ``undo()`` reverses its work too.
         data: Batches, as for :func:`adabn`. They are held in memory, with one block's inputs.
-        lr: The first block's rate. Choose it on held-out data.
+        lr: The first block's learning rate. Choose it on held-out data.
         lr_growth: Block ``i`` of ``L`` has the rate ``lr * (1 + lr_growth * i / L)``.
         epochs: Passes over the data, for each block.
         blocks: Which modules are the blocks, in the forms of ``where``. By default the repeated
@@ -96,21 +96,22 @@ def tweak_norms(
             block = model.get_submodule(name)
             own = [site for site in sites if within(site.name, name)]
             calls = {feed: call for feed in feeds if (call := feed.call(names[index:]))}
-            lessons = [
-                _Lesson.of(block, call, own, feed.padding)
+            targets = [
+                _Target.of(block, call, own, feed.padding)
                 for feed, call in (calls.items() if own else ())
             ]
             inputs = [(call.args, call.kwargs) for call in calls.values()]
             run_quantizer(journal, block, quantize, inputs=inputs)
-            if lessons:
+            if targets:
                 # By name, as the quantizer may have replaced a norm.
                 paths = (f"{site.name}.{key}" for site in own for key in norm_parameters(site))
                 keys = [path.removeprefix(name).lstrip(".") for path in paths]
                 rate = lr * (1 + lr_growth * index / len(names))
-                loss = _train(name, block, keys, lessons * epochs, rate)
+                loss = _train(name, block, keys, targets * epochs, rate)
                 for site in own:
                     changes._add(
-                        site.name, f"tweaked at the rate {rate:.2g}, with a mean loss of {loss:.3g}"
+                        site.name,
+                        f"tweaked at learning rate {rate:.2g}, with a mean loss of {loss:.3g}",
                     )
             for feed in calls:
                 feed.advance(block)
@@ -124,7 +125,7 @@ def tweak_norms(
     return changes
 
 
-class _Lesson(NamedTuple):
+class _Target(NamedTuple):
     """One call of a block, with the variance and mean that the float block gave."""
 
     call: Example
@@ -135,7 +136,7 @@ class _Lesson(NamedTuple):
     @classmethod
     def of(
         cls, block: nn.Module, call: Example, norms: Sequence[Site], padding: Tensor | None
-    ) -> "_Lesson":
+    ) -> "_Target":
         output = call.run(block)[0]
         axis = _channel_axis(output, norms)
         return cls(call, axis, padding, _moments(output, axis, padding))
@@ -159,21 +160,21 @@ def _moments(output: Any, axis: int, padding: Tensor | None) -> Tensor:
 
 
 def _train(
-    name: str, block: nn.Module, keys: list[str], lessons: Sequence[_Lesson], rate: float
+    name: str, block: nn.Module, keys: list[str], targets: Sequence[_Target], rate: float
 ) -> float:
-    """Take a step a lesson, and return the mean loss."""
+    """Take one step per target, and return the mean loss."""
     own = dict(block.named_parameters(remove_duplicate=False))
     if lost := [key for key in keys if key not in own or not own[key].is_floating_point()]:
         raise RewriteError(
             f"The quantizer left no float {lost[0]!r} in {name!r}. Make it spare the norms, or "
             "leave that one out with where=. The model is unchanged."
         )
-    # Copies in float32, as a half type would round such small steps away.
+    # Copies in float32, as a half-precision dtype would round such small steps away.
     trained = {key: upcast(own[key].detach()).clone().requires_grad_() for key in keys}
     optimizer, total = torch.optim.Adam(trained.values(), rate), 0.0
     with evaluating(block), torch.enable_grad(), safe_group_norm(block):
-        for lesson in lessons:
-            loss = lesson.loss(block, {key: trained[key].to(own[key]) for key in keys})
+        for target in targets:
+            loss = target.loss(block, {key: trained[key].to(own[key]) for key in keys})
             if not loss.isfinite():
                 raise RewriteError(
                     f"The output of {name!r} has inf or NaN. Check the data and the quantizer, or "
@@ -184,14 +185,14 @@ def _train(
             if all(values.grad is None for values in trained.values()):
                 raise RewriteError(
                     f"No gradient passes through the quantized {name!r} to its norms. Keep rounded "
-                    "weights in a float type while tweaking. The model is unchanged."
+                    "weights in a float dtype while tweaking. The model is unchanged."
                 )
             optimizer.step()
             optimizer.zero_grad()
             total += loss.item()
     for key in keys:
         own[key].copy_(trained[key])
-    return total / len(lessons)
+    return total / len(targets)
 
 
 def repeated_blocks(model: nn.Module, norms: Iterable[Site]) -> list[str]:

@@ -22,7 +22,7 @@ def nsn_transform(
     """Normalize each token, subtract the tokens' mean, normalize again, and rotate.
 
     Returns ``z, s1, shift, s2`` such that ``x = s1 * (s2 * hadamard(z) + shift)``. Each token of
-    ``z`` has an RMS of one, and its channels are near standard normal. ``z`` has the type of ``x``,
+    ``z`` has an RMS of one, and channels near standard normal. ``z`` has the dtype of ``x``,
     and the others are float32 or wider. From "NSNQuant" (arXiv:2505.18231), after its abstract and
     a third party's description; its authors' code was not found.
 
@@ -95,7 +95,7 @@ class NSNCodes:
         return sum(part.nbytes for part in parts if part is not None)
 
     def dequantize(self) -> Tensor:
-        """Return the approximation, in the original's shape and type."""
+        """Return the approximation, in the original's shape and dtype."""
         z = _decode(self.indices, self.signs, self.codebook)
         z, s1, s2 = (_chunks(part, self.chunk_size) for part in (z, self.s1, self.s2))
         x = nsn_restore(z, s1, self.shift[..., None, :], s2)

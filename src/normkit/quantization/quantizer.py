@@ -34,7 +34,7 @@ def run_quantizer(journal: Journal, module: nn.Module, quantize: Quantizer, **of
         placements.append((like.device, like.dtype))
 
     def catch_up() -> None:
-        """Out of the model, the old tensors missed any change of device or type."""
+        """Out of the model, the old tensors missed any change of device or dtype."""
         if len(set(placements)) > 1:
             (_, then), (device, now) = placements
             module.to(device, None if now == then else now)

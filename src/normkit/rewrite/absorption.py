@@ -29,8 +29,8 @@ class Layer:
     factor: float = 1.0  # multiplies its input on the way from the norm
 
 
-def readers(
-    survey: TracedModel,
+def consumers(
+    traced: TracedModel,
     site: str,
     nodes: list[Node],
     axis: int,
@@ -51,15 +51,15 @@ def readers(
         value, channels, factor = pending.pop()
         if value.returned:
             raise Blocked("its output is part of the model's output")
-        exposed = exposed or survey.returning(value, site)
-        for node, ref in value.readers:
+        exposed = exposed or traced.returning(value, site)
+        for node, ref in value.consumers:
             modules.add(node.module)
             linear, passage = as_linear(node), step_from(node, ref, channels)
             if linear and linear.input is ref and linear.input_axis == ref.axis_of(channels):
                 known = factors.setdefault(linear.weight, factor) == factor
                 if shifted and (linear.padded or not known):
                     raise Blocked(
-                        "its bias would meet zero padding or a mask on the way to a reader"
+                        "its bias would meet zero padding or a mask on the way to the next layer"
                     )
                 found.append(linear)
             elif node.is_dropout:
@@ -71,34 +71,34 @@ def readers(
                 pending.append((node.outputs[0].value, passage[1], factor * own))
             else:
                 raise Blocked(f"its output goes to {_describe(node)}, which cannot take a gain")
-    layers = editable_layers(survey, found, "a reader", needs_bias=shifted)
+    layers = editable_layers(traced, found, "the next layer", needs_bias=shifted)
     for layer in layers if shifted else ():
         layer.factor = factors[layer.weight]
     if any(layer.wiring.inputs is None for layer in layers):
-        raise Blocked("a reader uses only a part of its weight")
+        raise Blocked("the next layer uses only a part of its weight")
     if not layers:
         raise Blocked("nothing reads its output")
-    require_all_paths_seen(survey, modules, width)
-    if keep_features and (exposed or _is_last_before_head(survey, site, nodes[0])):
+    require_all_paths_seen(traced, modules, width)
+    if keep_features and (exposed or _is_last_before_head(traced, site, nodes[0])):
         why = f"{exposed!r} returns its output" if exposed else "it is the last norm before a head"
         raise Blocked(f"{why}, so those features stay as they are unless keep_features=False")
     return layers
 
 
-def _is_last_before_head(survey: TracedModel, site: str, norm: Node) -> bool:
+def _is_last_before_head(traced: TracedModel, site: str, norm: Node) -> bool:
     """Whether the whole stream passes through this norm, and then through no other.
 
     A flag, a method such as ``forward_features`` or an ``nn.Identity`` in the head's place then
     gives its output. A plain ``nn.Sequential`` has no head apart from its other layers.
     """
-    around = map(survey.model.get_submodule, ancestors(site))
+    around = map(traced.model.get_submodule, ancestors(site))
     if all(type(module) is nn.Sequential for module in around):
         return False
-    if len(norm.args["inputs"][0].value.readers) > 1:  # it starts a residual branch
+    if len(norm.args["inputs"][0].value.consumers) > 1:  # it starts a residual branch
         return False
     pending, seen = [norm], set()
     while pending:
-        for later, _ in (use for output in pending.pop().outputs for use in output.value.readers):
+        for later, _ in (use for output in pending.pop().outputs for use in output.value.consumers):
             if later.op == "norm":
                 return False
             if later not in seen:
@@ -115,7 +115,7 @@ def _describe(node: Node) -> str:
     return node.describe()
 
 
-def writers(survey: TracedModel, site: str, nodes: list[Node], axis: int) -> list[Layer]:
+def producers(traced: TracedModel, site: str, nodes: list[Node], axis: int) -> list[Layer]:
     """Return the layers whose output goes to this norm and nowhere else."""
     found = []
     for norm in nodes:
@@ -126,7 +126,7 @@ def writers(survey: TracedModel, site: str, nodes: list[Node], axis: int) -> lis
             node = value.producer
             if own is None or node is None:
                 raise Blocked("no linear layer or convolution comes before it")
-            if value.returned or len(value.readers) > 1:
+            if value.returned or len(value.consumers) > 1:
                 raise Blocked("its input is used elsewhere too")
             own = node.outputs[0].axis_of(channels)
             if (linear := as_linear(node)) and linear.output_axis == own:
@@ -139,21 +139,21 @@ def writers(survey: TracedModel, site: str, nodes: list[Node], axis: int) -> lis
             if len(data) != 1 or not (node.op == "clone" or _added_bias(data[0][0].value)):
                 raise Blocked(f"its input comes from {node.describe()} along these channels")
             value, channels = data[0][0].value, data[0][0].channels(data[0][1])
-    layers = editable_layers(survey, found, "the layer before", needs_bias=True)
+    layers = editable_layers(traced, found, "the layer before", needs_bias=True)
     if any(layer.wiring.outputs is None for layer in layers):
         raise Blocked("the layer before uses only a part of its weight")
-    require_all_paths_seen(survey, {site, *(use.node.module for use in found)}, channels.size)
+    require_all_paths_seen(traced, {site, *(use.node.module for use in found)}, channels.size)
     return layers
 
 
-def require_all_paths_seen(survey: TracedModel, modules: set[str], width: int) -> None:
-    for holder, parameter in survey.unused_near(modules, width):
-        if (is_matrix(parameter) and not survey.is_table(holder)) or holder in survey.by_name:
+def require_all_paths_seen(traced: TracedModel, modules: set[str], width: int) -> None:
+    for holder, parameter in traced.unused_near(modules, width):
+        if (is_matrix(parameter) and not traced.is_table(holder)) or holder in traced.by_name:
             raise unseen_path(holder)
 
 
 def editable_layers(
-    survey: TracedModel, found: list[Linear], role: str, *, needs_bias: bool
+    traced: TracedModel, found: list[Linear], role: str, *, needs_bias: bool
 ) -> list[Layer]:
     layers: dict[nn.Parameter, Layer] = {}
     for linear in found:
@@ -161,21 +161,21 @@ def editable_layers(
             linear
         )
     for layer in layers.values():
-        survey.owners.require_editable(layer.weight, role)
+        traced.owners.require_editable(layer.weight, role)
         nodes = {use.node for use in layer.uses if use.wiring == layer.wiring}
-        if any(node not in nodes for node, _ in survey.graph.uses(layer.weight)):
+        if any(node not in nodes for node, _ in traced.graph.uses(layer.weight)):
             raise Blocked(f"the weight of {role} also serves other input")
         if needs_bias:
-            layer.bias = _shared_bias(survey, layer, role)
+            layer.bias = _shared_bias(traced, layer, role)
     return list(layers.values())
 
 
 def _added_bias(value: Value) -> tuple[Node, nn.Parameter] | None:
     """Find the bias that is added to a product in a step of its own, as ``F.linear`` may do."""
     linear = as_linear(value.producer) if value.producer else None
-    if not linear or linear.bias or len(value.readers) != 1 or value.returned:
+    if not linear or linear.bias or len(value.consumers) != 1 or value.returned:
         return None
-    (node, ref), channels = value.readers[0], linear.node.outputs[0].channels(linear.output_axis)
+    (node, ref), channels = value.consumers[0], linear.node.outputs[0].channels(linear.output_axis)
     passage = step_from(node, ref, channels) if node.op == "add" else None
     if not passage or node.args["alpha"] != 1 or len(passage[0].operands) != 2:
         return None
@@ -183,7 +183,7 @@ def _added_bias(value: Value) -> tuple[Node, nn.Parameter] | None:
     return (node, other) if other is not None and other.numel() == channels.size else None
 
 
-def _shared_bias(survey: TracedModel, layer: Layer, role: str) -> nn.Parameter | None:
+def _shared_bias(traced: TracedModel, layer: Layer, role: str) -> nn.Parameter | None:
     """Return the one bias behind all uses of a weight, or None if its module can be given one."""
     adding: dict[Node, nn.Parameter | None] = {}
     for use in layer.uses:
@@ -201,17 +201,17 @@ def _shared_bias(survey: TracedModel, layer: Layer, role: str) -> nn.Parameter |
     if others or is_stack or layer.wiring.outputs is None:
         raise Blocked(f"{role} has no single bias to take a shift")
     if bias is not None:
-        survey.owners.require_editable(bias, role)
-        if any(node not in adding for node, _ in survey.graph.uses(bias)):
+        traced.owners.require_editable(bias, role)
+        if any(node not in adding for node, _ in traced.graph.uses(bias)):
             raise Blocked(f"the bias of {role} also serves other input")
         return bias
-    name, key = survey.owners.place(layer.weight)
-    holder = survey.model.get_submodule(name)
+    name, key = traced.owners.place(layer.weight)
+    holder = traced.model.get_submodule(name)
     parts = name.split(".")
-    around = (survey.model.get_submodule(".".join(parts[:end])) for end in range(len(parts)))
+    around = (traced.model.get_submodule(".".join(parts[:end])) for end in range(len(parts)))
     if any(callable(getattr(type(module), "merge", None)) for module in around):
         raise Blocked(f"{role} belongs to an adapter, which would lose a new bias when merged")
-    if name and _would_drop_a_bias(survey.model.get_submodule(name.rpartition(".")[0])):
+    if name and _would_drop_a_bias(traced.model.get_submodule(name.rpartition(".")[0])):
         raise Blocked(f"{role} has no bias, and its parent would lose a new one in fusing it")
     code = getattr(type(holder).forward, "__code__", None)
     takes_bias = getattr(holder, "bias", ...) is None and "bias" in getattr(code, "co_names", ())
@@ -238,7 +238,7 @@ class _Edit:
 class Absorption:
     """Collects what each layer takes on both of its sides, so that it is rounded only once."""
 
-    survey: TracedModel
+    traced: TracedModel
     _edits: dict[nn.Parameter, _Edit] = field(default_factory=dict)
 
     def add(
@@ -259,8 +259,8 @@ class Absorption:
             if any(affine and affine[1].any() for affine, _ in sides) and layer.bias is None:
                 use = layer.uses[0]
                 width = use.node.outputs[0].shape[use.output_axis]
-                name, _ = self.survey.owners.place(weight)
-                layer.bias = edits.add_bias(journal, self.survey.model, name, width)
+                name, _ = self.traced.owners.place(weight)
+                layer.bias = edits.add_bias(journal, self.traced.model, name, width)
                 added.append(layer.bias)
             if layer.bias is not None:
                 journal.set_values(layer.bias, _new_bias(edit, layer.bias))

@@ -15,7 +15,7 @@ from normkit._model.state import evaluating
 from normkit.errors import RewriteError
 from normkit.rewrite import edits
 from normkit.rewrite.accelerated import run_kernel
-from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_type, transaction
+from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_dtype, transaction
 
 
 def accelerate(model: nn.Module, example: Any = None, *, where: Where = None) -> Changes:
@@ -86,7 +86,7 @@ def _error_alone(site: Site) -> float:
         expected = own_class(site.module).forward(site.module, x.clone())
         y = run_kernel(site.module, site.behaviour, x)  # forward may leave so small an x to torch
         error = relative_error([site.module.forward(x) if y is None else y], [expected])
-    if not error <= TOLERANCE[coarsest_type([x])]:
+    if not error <= TOLERANCE[coarsest_dtype([x])]:
         raise RewriteError(
             f"The kernel differs from {site.name!r} by {error:.1e} with its real weights. Leave it "
             "out with where=. The model is unchanged."

@@ -210,17 +210,19 @@ class _Run:
 
     def _follower(self, norm: Node) -> str | None:
         value = norm.outputs[0].value
-        while len(value.readers) == 1 and not value.returned and value.readers[0][0].op in _COPIES:
-            value = value.readers[0][0].outputs[0].value
-        readers = [reader for reader, _ in value.readers]
-        for reader in readers:
-            if is_activation(self._model.get_submodule(reader.module)):
-                calls = self._graph.calls[reader.module]
-                call = next(call for call in calls if call.start <= reader.index < call.stop)
-                if value.returned or any(not call.start <= r.index < call.stop for r in readers):
+        while (
+            len(value.consumers) == 1 and not value.returned and value.consumers[0][0].op in _COPIES
+        ):
+            value = value.consumers[0][0].outputs[0].value
+        consumers = [consumer for consumer, _ in value.consumers]
+        for consumer in consumers:
+            if is_activation(self._model.get_submodule(consumer.module)):
+                calls = self._graph.calls[consumer.module]
+                call = next(call for call in calls if call.start <= consumer.index < call.stop)
+                if value.returned or any(not call.start <= r.index < call.stop for r in consumers):
                     raise Blocked("its output is also used without its activation")
-                return reader.module
-        operations = {reader.op for reader in readers}
+                return consumer.module
+        operations = {consumer.op for consumer in consumers}
         is_swish = {"sigmoid", "mul"} <= operations
         if function := min(operations & _RECTIFIERS, default="a swish" * is_swish):
             raise Blocked(

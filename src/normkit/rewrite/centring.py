@@ -79,11 +79,11 @@ class Plan:
     reached: set[str] = field(default_factory=set)  # every norm that sees a shift
 
 
-def plan(survey: TracedModel, sites: Iterable[Site], *, scales_allowed: bool) -> Plan:
+def plan(traced: TracedModel, sites: Iterable[Site], *, scales_allowed: bool) -> Plan:
     """Decide norm by norm. A LayerNorm that stays as it is tolerates the others' centring."""
     sites, banned = list(sites), set[Cut]()
     while True:
-        result = _Planner(survey, banned, scales_allowed).run(sites)
+        result = _Planner(traced, banned, scales_allowed).run(sites)
         # Centring at run time for a single norm would be LayerNorm under another name.
         served = list(result.cuts.values())
         futile = {cut for cut, names in result.cuts.items() if served.count(names) >= len(names)}
@@ -93,18 +93,18 @@ def plan(survey: TracedModel, sites: Iterable[Site], *, scales_allowed: bool) ->
 
 
 class _Planner:
-    def __init__(self, survey: TracedModel, banned: set[Cut], scales_allowed: bool) -> None:
-        self._survey, self._graph = survey, survey.graph
+    def __init__(self, traced: TracedModel, banned: set[Cut], scales_allowed: bool) -> None:
+        self._traced, self._graph = traced, traced.graph
         self._banned, self._scales_allowed = banned, scales_allowed
         self._plan = Plan()
         self._boundaries: dict[Value, list[tuple[str, int | str | None]]] = {}
         for name, calls in self._graph.calls.items():
             # A copy of a traced module is built anew from its graph, without the centring.
-            is_traced = isinstance(survey.model.get_submodule(name), fx.GraphModule)
+            is_traced = isinstance(traced.model.get_submodule(name), fx.GraphModule)
             for call in () if is_traced else calls:
                 ends: dict[int | str | None, Ref | None] = {None: call.output}
                 for key, ref in (ends | call.inputs).items():
-                    if ref and (key is None or name not in survey.by_name):
+                    if ref and (key is None or name not in traced.by_name):
                         self._boundaries.setdefault(ref.value, []).append((name, key))
 
     def run(self, sites: list[Site]) -> Plan:
@@ -124,7 +124,7 @@ class _Planner:
 
     def _best_trace(self, site: Site) -> tuple[_Trace, set[str]]:
         """Use the cuts there are, else the new cut that serves most, else one for each source."""
-        nodes = self._survey.calls(site)
+        nodes = self._traced.calls(site)
         first = self._backward(site, nodes, [])
         try:
             return first, self._accept(site, first)
@@ -252,7 +252,7 @@ class _Planner:
     ) -> None:
         if axis is None:
             raise Blocked("a layer that writes its input uses only a part of its weight")
-        self._survey.owners.require_editable(parameter, "a layer that writes its input")
+        self._traced.owners.require_editable(parameter, "a layer that writes its input")
         known = self._plan.weights.get(parameter) or trace.weights.get(parameter)
         if known and (known.axis != axis or known.scale is not scale):
             raise Blocked("a layer writes its input in two different ways")
@@ -273,7 +273,7 @@ class _Planner:
             for ref, nodes in cut.spans:
                 if ref.value.returned:
                     raise Blocked("the stream that it reads is part of the model's output")
-                inside = [use for use in ref.value.readers if use[0].index in nodes]
+                inside = [use for use in ref.value.consumers if use[0].index in nodes]
                 starts += [_Edge(*use, ref.channels(cut.axis), None) for use in inside]
                 if cut.argument is not None:
                     self._require_no_way_round(cut, ref)
@@ -286,8 +286,8 @@ class _Planner:
         for call in self._graph.calls[cut.module]:
             if call.output and call.output.value is ref.value:
                 raise Blocked("its stream has no boundary at which to centre it")
-            for node, used in ref.value.readers:
-                later = any(reader.index >= call.stop for reader, _ in ref.value.readers)
+            for node, used in ref.value.consumers:
+                later = any(consumer.index >= call.stop for consumer, _ in ref.value.consumers)
                 if later and node.overwrites is used and call.start <= node.index < call.stop:
                     raise Blocked("its stream is changed in place and read again")
 
@@ -305,7 +305,7 @@ class _Planner:
                 raise Blocked("the stream that it reads is part of the model's output")
             if (key := (value, channels, id(scale))) not in seen:
                 seen.add(key)
-                pending += [_Edge(*use, channels, scale) for use in value.readers]
+                pending += [_Edge(*use, channels, scale) for use in value.consumers]
         return reached
 
     def _through(
@@ -340,7 +340,7 @@ class _Planner:
         if node.op == "native_layer_norm":
             last = axis == len(ref.shape) - 1
             return ref is node.args["input"] and len(node.args["normalized_shape"]) == 1 and last
-        site = self._survey.by_name[node.module] if node.op == "norm" else None
+        site = self._traced.by_name[node.module] if node.op == "norm" else None
         return bool(site and is_layer_norm(site) and site.axis % len(ref.shape) == axis)
 
     def _require_all_paths_seen(self, trace: _Trace, reached: set[str]) -> None:
@@ -350,12 +350,12 @@ class _Planner:
             (span.nodes.start for cut in trace.cuts for span in cut.spans), default=None
         )
         width = trace.edges[0].channels.size
-        # Without a cut, a path that skips the writers could begin anywhere in the model.
-        for holder, parameter in self._survey.unused_near(modules if trace.cuts else [""], width):
-            around = self._graph.calls[self._survey.last_running(holder)][0]
+        # Without a cut, a path that skips the producers could begin anywhere in the model.
+        for holder, parameter in self._traced.unused_near(modules if trace.cuts else [""], width):
+            around = self._graph.calls[self._traced.last_running(holder)][0]
             if first_cut is None:
                 raise unseen_path(holder)
-            is_layer = is_matrix(parameter) and not self._survey.is_table(holder)
+            is_layer = is_matrix(parameter) and not self._traced.is_table(holder)
             may_follow = around.start >= first_cut or is_layer
             if around.stop > first_cut and may_follow:
                 raise unseen_path(holder)

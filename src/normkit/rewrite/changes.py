@@ -16,7 +16,7 @@ from normkit.errors import RewriteError
 from normkit.report import terminal
 from normkit.report.table import Table
 
-# The change in output that rounding alone explains, by the coarsest type in use. float64 gets no
+# The change in output that rounding alone explains, by the coarsest dtype in use. float64 gets no
 # tighter bound than this because most models' norms drop to float32 inside.
 TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -205,7 +205,7 @@ class Baseline:
                 "The model's output for the example has NaN or no values, so a rewrite cannot be "
                 "checked. Give another example. The model is unchanged."
             )
-        self.dtype = coarsest_type([*model.parameters(), *first])
+        self.dtype = coarsest_dtype([*model.parameters(), *first])
 
     @staticmethod
     def _kept(index: int, outputs: list[Tensor]) -> list[Tensor]:
@@ -235,7 +235,7 @@ class Baseline:
             raise RewriteError(
                 f"The rewrite moved the example's output by {error:.1e} of its size, where "
                 f"{self.dtype} explains {TOLERANCE[self.dtype]:.0e}. Narrow it with where=, or "
-                "rewrite the model in a wider type. The model is unchanged."
+                "rewrite the model in a wider dtype. The model is unchanged."
             )
         if error and self.dtype in (torch.float16, torch.bfloat16):
             changes.notes.append(
@@ -243,7 +243,7 @@ class Baseline:
             )
 
 
-def coarsest_type(tensors: Sequence[Tensor]) -> torch.dtype:
+def coarsest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     types = {tensor.dtype for tensor in tensors} & TOLERANCE.keys()
     types |= {torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     return max(types, key=TOLERANCE.__getitem__, default=torch.float32)

@@ -33,7 +33,7 @@ def notes(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def typical_tensor(module: nn.Module, model: nn.Module) -> Tensor:
-    """Return a tensor with the device and type that a layer in this module's place should have."""
+    """Return a tensor with the device and dtype that a layer in this module's place should have."""
     tensors = itertools.chain(module.parameters(), module.buffers(), model.parameters())
     return next((t for t in tensors if t.is_floating_point() and t.dim()), torch.empty(0))
 
@@ -103,7 +103,7 @@ def replace(
     placement = (anchor.device, anchor.dtype)
 
     def catch_up() -> None:
-        """Out of the model, the old norm missed any change of mode, device or type."""
+        """Out of the model, the old norm missed any change of mode, device or dtype."""
         now = typical_tensor(model, model)
         if new.training != mode:
             old.train(new.training)

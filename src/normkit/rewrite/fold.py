@@ -18,7 +18,7 @@ from normkit._model.undo import Journal
 from normkit._options import check_bool
 from normkit.nn.core.base import Norm, Split
 from normkit.rewrite import edits
-from normkit.rewrite.absorption import Absorption, Affine, Layer, readers, writers
+from normkit.rewrite.absorption import Absorption, Affine, Layer, consumers, producers
 from normkit.rewrite.changes import Changes, exactly
 from normkit.rewrite.swap import SAVE_NOTE
 
@@ -30,7 +30,7 @@ def fold(
 
     A norm that is affine in eval, such as BatchNorm, is removed: into the layer before it, or else
     into the layers after. Any other keeps its statistic, while its gain and bias move into all of
-    its readers and are left at their neutral values. The new weights are computed in float64.
+    the next layers and are left at their neutral values. The new weights are computed in float64.
 
     Args:
         model: Any module.
@@ -45,38 +45,38 @@ def fold(
         {'1': 'removed, into the layer before'}
     """
     keep_features = check_bool("keep_features", keep_features)
-    survey = TracedModel(model, example, active_dropout=True)
-    sites = select(model, survey.sites, where)
-    rewrite = functools.partial(fold_sites, survey, sites, keep_features=keep_features)
-    return exactly(model, survey.examples, rewrite)
+    traced = TracedModel(model, example, active_dropout=True)
+    sites = select(model, traced.sites, where)
+    rewrite = functools.partial(fold_sites, traced, sites, keep_features=keep_features)
+    return exactly(model, traced.examples, rewrite)
 
 
 def fold_sites(
-    survey: TracedModel,
+    traced: TracedModel,
     sites: Iterable[Site],
     changes: Changes,
     journal: Journal,
     *,
     keep_features: bool = True,
 ) -> None:
-    absorption = Absorption(survey)
+    absorption = Absorption(traced)
     removed: list[tuple[Site, int, tuple[str | None, Mapping[str, Any]]]] = []
     neutralized = []
     for site in sites:
         try:
-            nodes = survey.calls(site)
+            nodes = traced.calls(site)
             split = _split(site) if isinstance(site.module, Norm) else None
             if split and (split.inner or split.centred):
-                _absorb_split(survey, site, split, absorption, keep_features)
+                _absorb_split(traced, site, split, absorption, keep_features)
                 removed.append((site, len(split.scale), split.inner or (None, {})))
                 changes._add(
                     site.name,
-                    f"its per-channel part moved into its readers, leaving {split.inner[0]}"
+                    f"its per-channel part moved into the next layers, leaving {split.inner[0]}"
                     if split.inner
                     else "removed, into the layers after",
                 )
             elif affine := _whole_affine(site, nodes[0].outputs[0].shape):
-                layers, before = _neighbours(survey, site, affine, keep_features)
+                layers, before = _neighbours(traced, site, affine, keep_features)
                 absorption.add(layers, affine, on_input=not before)
                 removed.append((site, len(affine[0]), (None, {})))
                 changes._add(
@@ -85,10 +85,12 @@ def fold_sites(
             else:
                 affine = outer_affine(site, nodes[0].outputs[0].shape)
                 for parameter in site.module.parameters():
-                    survey.owners.require_editable(parameter, "it")
-                absorption.add(_readers(survey, site, affine, keep_features), affine, on_input=True)
+                    traced.owners.require_editable(parameter, "it")
+                absorption.add(
+                    _consumers(traced, site, affine, keep_features), affine, on_input=True
+                )
                 neutralized.append(site)
-                changes._add(site.name, "gain and bias moved into its readers")
+                changes._add(site.name, "gain and bias moved into the next layers")
         except Blocked as reason:
             changes.skipped[site.name] = str(reason)
 
@@ -99,7 +101,7 @@ def fold_sites(
         tail = (
             (site.behaviour.children, site.behaviour.activation) if site.behaviour else ((), None)
         )
-        edits.replace(journal, survey.model, site.name, method, dim, options, None, *tail)
+        edits.replace(journal, traced.model, site.name, method, dim, options, None, *tail)
     if changes.changed:
         changes.notes.append("Outputs are the same in eval. Optional hidden states may differ.")
     if added:
@@ -119,37 +121,37 @@ def _require_eval(site: Site) -> None:
 
 
 def _absorb_split(
-    survey: TracedModel, site: Site, split: Split, absorption: Absorption, keep_features: bool
+    traced: TracedModel, site: Site, split: Split, absorption: Absorption, keep_features: bool
 ) -> None:
     _require_eval(site)
     affine = (split.scale.cpu(), split.shift.cpu())
-    layers = _readers(survey, site, affine, keep_features)
+    layers = _consumers(traced, site, affine, keep_features)
     if split.centred and any(layer.wiring.groups > 1 for layer in layers):
-        raise Blocked("a reader sees only a group of the channels, and so cannot centre them")
+        raise Blocked("the next layer sees only a group of the channels, and so cannot centre them")
     absorption.add(layers, affine, on_input=True, centred=split.centred)
 
 
 def _neighbours(
-    survey: TracedModel, site: Site, affine: Affine, keep_features: bool
+    traced: TracedModel, site: Site, affine: Affine, keep_features: bool
 ) -> tuple[list[Layer], bool]:
     """Return the layers that take a whole norm, and whether they come before it."""
     _require_eval(site)
     try:
-        return writers(survey, site.name, survey.calls(site), site.axis), True
+        return producers(traced, site.name, traced.calls(site), site.axis), True
     except Blocked as first:
         try:
-            return _readers(survey, site, affine, keep_features), False
+            return _consumers(traced, site, affine, keep_features), False
         except Blocked as second:
             raise Blocked(f"{first}, and {second}") from None
 
 
-def _readers(survey: TracedModel, site: Site, affine: Affine, keep_features: bool) -> list[Layer]:
+def _consumers(traced: TracedModel, site: Site, affine: Affine, keep_features: bool) -> list[Layer]:
     if site.activation:
         raise Blocked("an activation inside it follows its gain")
-    return readers(
-        survey,
+    return consumers(
+        traced,
         site.name,
-        survey.calls(site),
+        traced.calls(site),
         site.axis,
         shifted=bool(affine[1].any()),
         keep_features=keep_features,

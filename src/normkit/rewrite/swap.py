@@ -20,7 +20,7 @@ from normkit._model.undo import Journal
 from normkit.errors import OptionError, RewriteError
 from normkit.nn.vision.base import ChannelsFirst
 from normkit.rewrite import activations, edits, targets
-from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_type, transaction
+from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_dtype, transaction
 
 SAVE_NOTE = "Store it with normkit.save: a stock loader would rebuild the original layers."
 _LAYER_AND_RMS = ("layernorm", "rmsnorm", "torch.nn.LayerNorm", "torch.nn.RMSNorm")
@@ -226,7 +226,7 @@ def _inherited(site: Site, method: catalog.Method) -> dict[str, Any]:
     ):
         options["eps"] = site.eps
         wide = any(tensor.dtype == torch.float64 for tensor in site.module.parameters())
-        if wide and getattr(site.module, "eps", 0) is None:  # torch's, which follows the type
+        if wide and getattr(site.module, "eps", 0) is None:  # torch's, which follows the dtype
             options["eps"] = torch.finfo(torch.float64).eps
     gain, bias = site.gain_and_bias()
     options["bias"] = bias is not None
@@ -282,7 +282,9 @@ def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool, tra
         if isinstance(target, nn.Parameter):
             target.requires_grad_(source.requires_grad)
         owner, key = new.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
-        if source is gain and offset:  # in a half type, 1 + weight would lose most of weight
+        if (
+            source is gain and offset
+        ):  # in a half-precision dtype, 1 + weight would lose most of weight
             wide = torch.promote_types(source.dtype, torch.float32)
             target.data = (source.to(wide) + offset).view(target.shape)
         elif source.shape == target.shape and type(source) is type(target) and not copies:
@@ -301,7 +303,7 @@ def _same_function(expected: "_Sample", new: nn.Module, axis: int) -> bool:
             for x in expected.inputs
         ]
     error = relative_error(actual, expected.outputs)
-    return error <= TOLERANCE[coarsest_type(expected.inputs)] / 4
+    return error <= TOLERANCE[coarsest_dtype(expected.inputs)] / 4
 
 
 class _Sample:

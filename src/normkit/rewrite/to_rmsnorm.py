@@ -14,7 +14,7 @@ from normkit._model.trace.traced_model import TracedModel
 from normkit._model.undo import Journal
 from normkit.errors import RewriteError, unknown
 from normkit.rewrite import centring, edits
-from normkit.rewrite.absorption import Absorption, Layer, readers
+from normkit.rewrite.absorption import Absorption, Layer, consumers
 from normkit.rewrite.changes import Changes, exactly
 from normkit.rewrite.fold import gain_and_bias
 from normkit.rewrite.swap import SAVE_NOTE, exchange
@@ -48,19 +48,19 @@ def to_rmsnorm(
     """
     if form not in get_args(Form):
         raise unknown("form", form, get_args(Form))
-    survey = TracedModel(model, example, training=form == "training")
-    chosen = select(model, survey.sites, where)
+    traced = TracedModel(model, example, training=form == "training")
+    chosen = select(model, traced.sites, where)
 
     def rewrite(changes: Changes, journal: Journal) -> None:
         sites = [site for site in chosen if centring.is_layer_norm(site) or site.functional]
-        plan = centring.plan(survey, sites, scales_allowed=form == "inference")
+        plan = centring.plan(traced, sites, scales_allowed=form == "inference")
         for site in chosen:
             if site not in plan.sites:
                 changes.skipped[site.name] = plan.skipped.get(site.name) or not_layer_norm(site)
         if form == "compressed":
-            _compress(survey, plan, journal)
+            _compress(traced, plan, journal)
         else:
-            _centre_weights(survey, plan, journal, always=form == "training")
+            _centre_weights(traced, plan, journal, always=form == "training")
             for site in plan.sites:
                 exchange(journal, model, site, catalog.lookup("rmsnorm"), {})
         for cut in plan.cuts:
@@ -71,7 +71,7 @@ def to_rmsnorm(
             )
         changes.notes += _notes(plan, form) if plan.sites else []
 
-    return exactly(model, survey.examples, rewrite)
+    return exactly(model, traced.examples, rewrite)
 
 
 def not_layer_norm(site: Site) -> str:
@@ -81,12 +81,12 @@ def not_layer_norm(site: Site) -> str:
 
 
 def _centre_weights(
-    survey: TracedModel, plan: centring.Plan, journal: Journal, *, always: bool
+    traced: TracedModel, plan: centring.Plan, journal: Journal, *, always: bool
 ) -> None:
-    places = [survey.owners.place(parameter) for parameter in plan.weights]
+    places = [traced.owners.place(parameter) for parameter in plan.weights]
     for place, weight in zip(places, plan.weights.values(), strict=True):
         if always:
-            edits.keep_centred(journal, survey.model, *place, weight.axis)
+            edits.keep_centred(journal, traced.model, *place, weight.axis)
         else:
             journal.set_values(weight.parameter, _centred(weight))
 
@@ -105,31 +105,31 @@ def _centred(weight: centring.Weight) -> Tensor:
     return in_float64(parameter, centre, scale, whole_axis=axis)
 
 
-def _compress(survey: TracedModel, plan: centring.Plan, journal: Journal) -> None:
-    """Fold the gains, centre the writers, and store the stream without its last channel."""
-    model, absorption = survey.model, Absorption(survey)
+def _compress(traced: TracedModel, plan: centring.Plan, journal: Journal) -> None:
+    """Fold the gains, centre the producers, and store the stream without its last channel."""
+    model, absorption = traced.model, Absorption(traced)
     layers: list[Layer] = []
     try:
         if left := plan.reached - {site.name for site in plan.sites}:
             raise Blocked(f"{min(left)!r} reads the same stream and is not converted")
         for site in plan.sites:
-            nodes = survey.calls(site)
+            nodes = traced.calls(site)
             affine = gain_and_bias(site, nodes[0].outputs[0].shape[site.axis])
-            own = readers(survey, site.name, nodes, site.axis, shifted=bool(affine[1].any()))
+            own = consumers(traced, site.name, nodes, site.axis, shifted=bool(affine[1].any()))
             if site.axis != -1 or site.activation or any(layer.wiring.groups > 1 for layer in own):
                 raise Blocked(f"{site.name!r} is not a plain norm over the last axis")
             if any(layer.weight in plan.weights for layer in own):
-                raise Blocked(f"a reader of {site.name!r} also writes to the stream")
+                raise Blocked(f"a layer after {site.name!r} also writes to the stream")
             absorption.add(own, affine, on_input=True)
             layers += own
     except Blocked as reason:
         raise RewriteError(
-            "The compressed form needs every norm of a stream to fold into its readers, but "
+            "The compressed form needs every norm of a stream to fold into the next layers, but "
             f"{reason}. Use form='inference'. The model is unchanged."
         ) from None
 
-    narrowed = [(survey.owners.place(w.parameter), w.axis) for w in plan.weights.values()]
-    narrowed += [(survey.owners.place(layer.weight), layer.wiring.inputs or 0) for layer in layers]
+    narrowed = [(traced.owners.place(w.parameter), w.axis) for w in plan.weights.values()]
+    narrowed += [(traced.owners.place(layer.weight), layer.wiring.inputs or 0) for layer in layers]
     absorption.apply(journal)
     for weight in plan.weights.values():
         journal.set_values(weight.parameter, _centred(weight))
@@ -140,7 +140,7 @@ def _compress(survey: TracedModel, plan: centring.Plan, journal: Journal) -> Non
     for place, axis in narrowed:
         edits.drop_last(journal, model, *place, axis)
     for site in plan.sites:
-        width = survey.calls(site)[0].outputs[0].shape[-1]
+        width = traced.calls(site)[0].outputs[0].shape[-1]
         edits.replace(journal, model, site.name, "crmsnorm", width - 1, {"eps": site.eps})
 
 

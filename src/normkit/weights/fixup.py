@@ -1,4 +1,4 @@
-"""Fixup: residual networks that train without a norm because of how they start."""
+"""Fixup: residual networks that train without a norm because of their initialization."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ def lsuv(
     max_iter: int = 10,
     center: bool = False,
 ) -> Model:
-    """Start each layer orthonormal, then scale it until its output has a deviation of ``target``.
+    """Initialize each layer orthonormal, then scale its output to standard deviation ``target``.
 
     Layers are taken in the order of execution, at their first call, in one pass in eval mode.
     From "All you need is a good init", arXiv:1511.06422. Like its author's code it tests the
@@ -63,8 +63,8 @@ def lsuv(
                 projection.rescale(target / deviation)
         raise refusal(
             projection.matrix,
-            f"gives a deviation of {deviation:.4g} after {max_iter} rescalings, not {target:g}. "
-            "Raise tol",
+            f"gives a standard deviation of {deviation:.4g} after {max_iter} rescalings, "
+            f"not {target:g}. Raise tol",
         )
 
     calibrate(module, choose_editable(module, where), example, nn.init.orthogonal_, correct)

@@ -27,7 +27,7 @@ from normkit.weights.core.parametrize import Model
 def self_normalizing_mlp(
     sizes: Sequence[int], *, dropout: float = 0.0, device: Any = None, dtype: Any = None
 ) -> nn.Sequential:
-    """Build a perceptron whose activations are drawn to mean 0 and variance 1, with no norm.
+    """Build an MLP whose activations are drawn to mean 0 and variance 1, with no norm.
 
     Each hidden layer has SELU, then alpha dropout, and all have :func:`self_normalizing_init`.
     Standardize the inputs. From "Self-Normalizing Neural Networks", arXiv:1706.02515.
@@ -126,7 +126,7 @@ def orthogonal_mlp(
     device: Any = None,
     dtype: Any = None,
 ) -> nn.Sequential:
-    """Build a batch-normalized perceptron whose gradients do not explode with depth.
+    """Build a batch-normalized MLP whose gradients do not explode with depth.
 
     Hidden layer ``l`` is ``activation(l ** -shaping * B(W x))``, and a Linear ends the model. ``W``
     starts orthogonal. ``B`` divides each feature by its root mean square over the batch, in eval

@@ -121,7 +121,7 @@ class NormalizerFreeBlock(ResidualBlock):
         expected_std: Of the input: 1 for the first block, then ``next_std`` of the one before.
         bottleneck: 1×1, 3×3 and 1×1 convolutions at a quarter of the width, or else two 3×3.
         skip_gain: Start of the learned scalar.
-        squeeze_excite: The width of a squeeze-and-excite gate, as a share of the channels.
+        squeeze_excite: The width of a squeeze-and-excite gate, as a fraction of the channels.
         drop_rate: How often a sample skips the branch in training. The others are not rescaled.
 
     Attributes:
@@ -219,7 +219,7 @@ def signal_propagation(
         example: A batch in any form. Several are joined into one.
         where: The blocks, if they are not normkit's. They return ``(batch, channels, ...)``, and
             ``branch_variance`` is that of their child ``branch``, if they have one.
-        skip_gain: Stands in for each normalizer-free block's, whose start at 0 would hide the
+        skip_gain: Stands in for each normalizer-free block's, whose initial 0 would hide the
             branches. None keeps what they have learned.
 
     Example:

@@ -25,7 +25,7 @@ class SpectrallyNormalized(RowParametrization):
         self.register_buffer("_v", weight.new_empty(fan_in))
 
     def right_inverse(self, weight: Tensor) -> Tensor:
-        """Estimate afresh whenever the weight is set, which includes the start."""
+        """Estimate afresh whenever the weight is set, which includes initialization."""
         for vector in (self._u, self._v):
             vector.copy_(nn.functional.normalize(torch.randn_like(upcast(vector)), dim=0))
         self._iterate(upcast(self.layout.rows(weight)), _WARM_UP)

@@ -1,4 +1,4 @@
-"""Matrices whose vectors have unit length, at the start and after every optimizer step."""
+"""Matrices whose vectors have unit length, at initialization and after every optimizer step."""
 
 from typing import Any, ClassVar
 

@@ -18,7 +18,7 @@ def _watched(part: nn.Module) -> list[Matrix]:
     "target_variance", family="weights", paper="arXiv:2503.17500", checked_against="the formula"
 )
 class TargetVariance(nn.Module):
-    """Shrink the weight matrices of a part of a model back to a target deviation.
+    """Shrink the weight matrices of a part of a model back to a target standard deviation.
 
     Every ``interval`` optimizer steps, each matrix with ``std > threshold * target`` becomes
     ``(W - mean) * target / std + mean``. That changes the function, so it is for pre-training.

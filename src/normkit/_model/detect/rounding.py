@@ -1,4 +1,4 @@
-"""Measuring where a LayerNorm, RMSNorm or GroupNorm rounds, and what type and layout it returns."""
+"""Measuring where a LayerNorm, RMSNorm or GroupNorm rounds, and its output's dtype and layout."""
 
 import itertools
 from dataclasses import replace
@@ -13,7 +13,7 @@ from normkit.kernels import TYPE_CODES
 
 
 def measure(twin: nn.Module, found: NormSpec) -> NormSpec:
-    """Add ``rounding`` and ``layout``. A mix of types that fits neither cast order is left out."""
+    """Add ``rounding`` and ``layout``. A mix of dtypes that fits neither cast order is left out."""
     # torch's GroupNorm keeps channels last only at the ranks that have that memory format.
     usual = 4 if found.statistic == "group" else 3
     rank = min(found.ranks, key=lambda r: abs(r - usual))

@@ -40,7 +40,7 @@ class Folded(nn.Identity):
 
     def __init__(self, dim: int, device: Any = None, dtype: Any = None) -> None:
         super().__init__()
-        # Parents read a norm's weight to learn its type or device.
+        # Parents read a norm's weight to learn its dtype or device.
         self.register_buffer("weight", torch.ones(dim, device=device, dtype=dtype), False)
 
 
@@ -58,7 +58,7 @@ class Site:
         reason: Why its kind is unknown.
         functional: It is a call to a function, which no rewrite can change.
         behaviour: What probing found: the statistic, ``eps_place``, ``zero_centered``, ``cast``,
-            the output type for each mix of types in ``rounding``, and any activation. None for a
+            the output dtype for each mix of dtypes in ``rounding``, and any activation. None for a
             layer that is known by its class.
         also_held_by: A module that keeps it in a plain list or a closure too, if one does.
     """

@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
     output: torch.dtype
 
 
-# The input's type, the parameters' type (None without any), and the autocast type if it is on.
+# The input's dtype, the parameters' dtype (None without any), and the autocast dtype if it is on.
 Types = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
 
 
@@ -44,7 +44,7 @@ class NormSpec:
         frozen: The running values serve in training too.
         children: Modules applied to the result in turn, such as a dropout and an activation.
         activation: A function from ``ACTIVATIONS`` applied to the result.
-        rounding: LayerNorm, RMSNorm and GroupNorm only: what it does for each mix of types.
+        rounding: LayerNorm, RMSNorm and GroupNorm only: what it does for each mix of dtypes.
         layout: For the same three: how the output lies in memory.
     """
 

@@ -27,7 +27,7 @@ class Value:
     producer: Node | None = None  # None for the model's inputs, parameters and buffers
     parameter: nn.Parameter | None = None
     elements: int = 0  # how many its first tensor had
-    readers: list[tuple[Node, Ref]] = field(default_factory=list)
+    consumers: list[tuple[Node, Ref]] = field(default_factory=list)
     returned: bool = False  # it is part of the model's output
     returned_by: list[str] = field(default_factory=list)  # the modules whose output it is part of
 
@@ -132,7 +132,7 @@ class Graph:
     passes: list[int] = field(default_factory=list)  # the first node of each recording
 
     def uses(self, parameter: nn.Parameter) -> Iterator[tuple[Node, Ref]]:
-        yield from self.parameters[parameter].readers if parameter in self.parameters else ()
+        yield from self.parameters[parameter].consumers if parameter in self.parameters else ()
 
 
 class Blocked(Exception):

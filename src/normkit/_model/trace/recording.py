@@ -142,7 +142,7 @@ class _Recorder(TorchDispatchMode):
         )
 
     def _is_parameter_copy(self, source: Tensor, result: Tensor) -> bool:
-        """A whole weight cast to another type, as autocast does, still stands for that weight."""
+        """A whole weight cast to another dtype, as autocast does, still stands for that weight."""
         ref = self.ref(source)
         whole = ref.value.parameter is not None and ref.elements == ref.value.elements
         if not (whole and result.is_floating_point() and result.stride() == ref.strides):
@@ -160,7 +160,7 @@ class _Recorder(TorchDispatchMode):
             if not isinstance(argument, Tensor):
                 return argument
             ref = self.ref(argument)
-            ref.value.readers.append((node, ref))
+            ref.value.consumers.append((node, ref))
             return ref
 
         node.args = {name: converted(argument) for name, argument in named.items()}

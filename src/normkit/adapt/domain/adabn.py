@@ -54,7 +54,7 @@ def adabn(
         data: One batch, or a list, DataLoader or generator of them. A batch is a tensor, a tuple
             of arguments, an ``(input, label)`` pair, or a dict of keyword arguments. A padding
             mask among them keeps padding out.
-        source_weight: The old mean's and variance's share of the new ones.
+        source_weight: The old mean's and variance's weight in the new ones.
         exact: Pass the data once for each norm, so that each sees the final statistics of those
             before it. The result is then that of one large batch, whatever the data's order.
         where: Which norms to adapt, as for :func:`normkit.swap`.

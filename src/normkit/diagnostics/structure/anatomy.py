@@ -81,7 +81,7 @@ class Anatomy:
         if not names and not blocks:
             raise InputError(f"Nothing to diagnose. {absence_of_norms(model, sites)}")
         placements = place(flow, names, blocks)
-        self._readers = {
+        self._consumers = {
             stream_read_by(flow, node, exactly=True): self._keys[node] for node in reversed(names)
         }
         self.stages = [self._stage(flow, block, placements) for block in blocks]
@@ -92,7 +92,7 @@ class Anatomy:
             for node in nodes["attention"]
             if _attends(flow, node)
         ]
-        del self._keys, self._readers
+        del self._keys, self._consumers
 
     def _record(
         self, model: nn.Module, batch: Batch, training: bool
@@ -152,12 +152,12 @@ class Anatomy:
 
     def _stage(self, flow: Flow, block: Block, placements: dict[Node, str]) -> Stage:
         first, last = block.residuals[0], block.residuals[-1]
-        reader = self._readers.get(last.node)
+        consumer = self._consumers.get(last.node)
         exit_key = self._keys[last.node]
         if block.call is not None:
             exit_key = Key("module", block.name, block.call)
-        elif any(self._keys[n] == reader and name == "post" for n, name in placements.items()):
-            exit_key = reader or exit_key
+        elif any(self._keys[n] == consumer and name == "post" for n, name in placements.items()):
+            exit_key = consumer or exit_key
         sums = [
             self._sum(flow, residual, exit_key if residual is last else self._keys[residual.node])
             for residual in block.residuals
@@ -180,7 +180,7 @@ class Anatomy:
             elif node.op not in ("clone", "_to_copy"):
                 break
         spot = self._spot(flow, residual.node, (residual.axis,))
-        return Sum(spot, residual.skip_first, scaling, self._readers.get(residual.node, unread))
+        return Sum(spot, residual.skip_first, scaling, self._consumers.get(residual.node, unread))
 
 
 def reported_loss(output: Any) -> Tensor | None:

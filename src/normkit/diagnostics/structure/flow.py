@@ -103,7 +103,7 @@ class Flow:
         """Yield the first layer on each path from a value, and the operand by which it arrives."""
         seen, pending = {value}, [value]
         while pending:
-            for node, ref in pending.pop().readers:
+            for node, ref in pending.pop().consumers:
                 if is_layer(node):
                     yield node, ref
                 elif node not in self.skips:

@@ -13,15 +13,15 @@ from normkit.rewrite.fold import fold_sites
 from normkit.rewrite.to_rmsnorm import not_layer_norm
 
 
-def possible_rewrites(survey: TracedModel) -> dict[str, Row]:
+def possible_rewrites(traced: TracedModel) -> dict[str, Row]:
     """Plan both rewrites for the model in eval mode, and carry out neither."""
     folds = Changes()
-    with evaluating(survey.model):
-        sites = [site for site in survey.sites if centring.is_layer_norm(site) or site.functional]
-        plan = centring.plan(survey, sites, scales_allowed=True)
+    with evaluating(traced.model):
+        sites = [site for site in traced.sites if centring.is_layer_norm(site) or site.functional]
+        plan = centring.plan(traced, sites, scales_allowed=True)
         with contextlib.suppress(_Planned):
-            fold_sites(survey, survey.sites, folds, _ReadOnly())
-    kept = (site for site in survey.sites if site not in plan.sites)
+            fold_sites(traced, traced.sites, folds, _ReadOnly())
+    kept = (site for site in traced.sites if site not in plan.sites)
     unconverted = {site.name: plan.skipped.get(site.name) or not_layer_norm(site) for site in kept}
     return {
         site.name: {
@@ -30,7 +30,7 @@ def possible_rewrites(survey: TracedModel) -> dict[str, Row]:
             "why_not_foldable": folds.skipped.get(site.name),
             "why_not_convertible": unconverted.get(site.name),
         }
-        for site in survey.sites
+        for site in traced.sites
     }
 
 

@@ -32,7 +32,7 @@ class Layout:
         return weight.flatten(1)
 
     def restore(self, rows: Tensor, like: Tensor) -> Tensor:
-        """Undo :meth:`rows`, and round to the type of ``like``."""
+        """Undo :meth:`rows`, and round to the dtype of ``like``."""
         if self.transposed:
             by_group = rows.reshape(self.groups, like.size(1), -1, *like.shape[2:])
             rows = by_group.transpose(1, 2).contiguous()
