@@ -47,7 +47,7 @@ def test_compare_crosses_its_lists_and_runs_a_placement_without_a_norm_once(tmp_
     assert len({run["val_loss"] for run in result.runs}) == 7
     assert Comparison.load(tmp_path).to_dict() == result.to_dict()
     assert "unit weight vectors" in (tmp_path / "report.html").read_text("utf-8")
-    with pytest.raises(normkit.NormkitError, match="placements was"):
+    with pytest.raises(normkit.NormkitError, match="must stay among the variants"):
         compare(output=tmp_path, **settings | {"placements": "post"}, **TINY)
 
 
@@ -99,7 +99,7 @@ def test_a_users_own_placement_can_be_compared(own_catalogue):
         ({"placements": "deepnorm", "attentions": "relation"}, "has no values"),
         ({"attentions": "soft"}, "no causal form"),
         ({"attentions": ""}, "attentions is empty"),
-        ({"norms": "post"}, "needs a token norm"),
+        ({"norms": "post"}, "Give it in placements"),
     ],
 )
 def test_a_senseless_comparison_is_refused_before_it_starts(settings, message, tmp_path):
