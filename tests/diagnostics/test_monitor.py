@@ -118,6 +118,19 @@ def test_in_transformers_trainer(tmp_path):
     assert column(ours[1:], "normkit/model/gradient_norm") == pytest.approx(before_clipping, 1e-4)
 
 
+def test_a_gradient_that_overflows_in_transformers_trainer_is_reported(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)
+    model = transformers.GPT2LMHeadModel(config)
+    model.transformer.ln_f.bias.register_hook(lambda gradient: gradient + math.inf)
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, save_strategy="no", report_to=[], use_cpu=True, disable_tqdm=True
+    )
+    data = [{"input_ids": row, "labels": row} for row in ids(2)]
+    Monitor(model).add_to(trainer := transformers.Trainer(model, arguments, train_dataset=data))
+    trainer.train()
+    assert trainer.state.log_history[0]["normkit/model/non_finite_gradients"] == 1
+
+
 class CallsForward(Lit):
     def forward(self, input_ids):
         return self.net(input_ids)

@@ -181,8 +181,9 @@ class _Callback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         def clipped(norm: Any, arguments: Any, _: Any) -> None:
-            if norm is not None and float(norm) > arguments[1]:
-                self._gradient_scale = arguments[1] / float(norm)
+            limit = arguments[1]
+            if norm is not None and limit < float(norm) < math.inf:
+                self._gradient_scale = limit / float(norm)
 
         self._watch(state.global_step)
         if self._monitor.due:  # no event lies between backward and the clipping
@@ -234,7 +235,10 @@ def _after_method(owner: object, name: str, listener: Callable[..., None]) -> It
     try:
         yield
     finally:
-        setattr(owner, name, method) if was_own else delattr(owner, name)
+        if was_own:
+            setattr(owner, name, method)
+        else:
+            delattr(owner, name)
 
 
 def _numbers(diagnosis: Diagnosis) -> dict[str, float]:
