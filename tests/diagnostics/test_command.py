@@ -12,6 +12,7 @@ from PIL import Image
 from support.diagnostics import column, diagnose
 from torch import nn
 
+from normkit import diagnostics
 from normkit.diagnostics.samples import list_images
 from normkit.errors import FileError
 from normkit.report import terminal
@@ -104,6 +105,19 @@ def test_a_task(command, tmp_path, monkeypatch):
         status, _, errors = command(f"diagnose {arguments}")
         assert status != 0
         assert message in errors
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.html"])
+def test_a_report_that_appears_meanwhile_is_kept(command, folders, tmp_path, monkeypatch, name):
+    def beside_another_run(*arguments, **options):
+        (tmp_path / name).write_text("theirs")
+        return original(*arguments, **options)
+
+    original = diagnostics.diagnose
+    monkeypatch.setattr(diagnostics, "diagnose", beside_another_run)
+    status, _, errors = command(f"diagnose {folders}/vision -o {name}")
+    assert (status, (tmp_path / name).read_text()) == (1, "theirs")
+    assert "exists" in errors
 
 
 def test_images_and_the_built_in_photograph(command, folders, tmp_path):

@@ -25,6 +25,7 @@ CASES = [
     ([0.1, None], pa.list_(pa.float32()), "[0.1, null]"),
     ([0.1, 0.7], pa.large_list(pa.float32()), "[0.1, 0.7]"),
     ({"x": 0.1}, pa.struct([("x", pa.float32())]), '{"x": 0.1}'),
+    ([("x", 0.1)], pa.map_(pa.string(), pa.float32()), '[["x", 0.1]]'),
     (decimal.Decimal(0), pa.decimal128(38, 18), "0.000000000000000000"),
     (NOON, pa.timestamp("ns"), "2024-01-31T12:00:00"),
     (NOON + 1, pa.timestamp("ns", "+01:00"), "2024-01-31T13:00:00.000000001+01:00"),

@@ -82,6 +82,9 @@ def _cells(array: Any) -> list[Any]:
         names = [field.name for field in kind]
         members = zip(*map(_cells, array.flatten()), strict=True)
         cells = [dict(zip(names, values, strict=True)) for values in members]
+    elif types.is_map(kind):
+        entries = _cells(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+        return [each and [tuple(entry.values()) for entry in each] for each in entries]
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         items = iter(_cells(array.flatten()))
         cells = [list(itertools.islice(items, len(each) if each.is_valid else 0)) for each in array]

@@ -29,7 +29,7 @@ _LINE = re.compile(r"[^\r\n]+")
 _ENTITY = re.compile(r"&#?\w{1,24};")
 _TAG = re.compile(r"<[/!]?[A-Za-z]")
 # Among capitals, these may end a word, as in "IRMÃ DE". Alone they are no evidence of mojibake.
-_LAST_CAPITAL = re.compile(r"(?<=[A-Z]{2})[ÂÃ](?=[ \xa0][A-Z]{2})")
+_LAST_CAPITAL = re.compile(r"(?<=[A-Z])[ÂÃ](?=[ \xa0][A-Z](?![a-z]))")
 
 # The standard library sorts a letter's marks in quadratic time, and no word has this many.
 _PIECE = re.compile(r"\S{1,256}")
