@@ -26,7 +26,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output fil
 ModelOutput = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="The model: .json or .json.gz.")
 ]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Of the ranker's random start.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="For the ranker's initialization.")]
 
 
 def option(description: str, panel: str | None, metavar: str | None = None, *names: str) -> Any:

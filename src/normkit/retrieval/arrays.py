@@ -21,7 +21,7 @@ def is_tensor(values: Values) -> bool:
 def to_numpy(name: str, values: Values) -> Array:
     """Return real numbers as an array, which may share the caller's memory."""
     if is_tensor(values):
-        values = _widened(values) if values.is_floating_point() else values
+        values = _upcast(values) if values.is_floating_point() else values
         values = values.to_dense().numpy(force=True)
     try:
         array = np.asarray(values)
@@ -52,13 +52,15 @@ def embeddings(name: str, values: Values) -> Array:
     """Return a matrix of finite numbers with at least one row and one column."""
     matrix = floats(name, values, "rows", "width")
     if not matrix.size:
-        raise InputError(f"{name} is empty: its shape is {matrix.shape}. Pass one embedding a row.")
+        raise InputError(
+            f"{name} is empty: its shape is {matrix.shape}. Pass one embedding per row."
+        )
     return matrix
 
 
 def operand(x: Values, width: int) -> Values:
     """Return ``(..., width)`` embeddings in float32 or wider. A tensor keeps device and graph."""
-    x = _widened(x) if is_tensor(x) else floats("x", x, finite=False)
+    x = _upcast(x) if is_tensor(x) else floats("x", x, finite=False)
     if x.shape[-1:] != (width,):
         raise InputError(
             f"x has shape {tuple(x.shape)}, but the fit was on embeddings of width {width}. "
@@ -68,7 +70,7 @@ def operand(x: Values, width: int) -> Values:
 
 
 def like(result: Values, model: Values) -> Values:
-    """Return ``result`` as the kind of ``model``: on its device, and in its floating type."""
+    """Return ``result`` as the kind of ``model``: on its device, and in its floating dtype."""
     if is_tensor(model):
         if not is_tensor(result):
             result = sys.modules["torch"].from_numpy(np.array(result, order="C"))
@@ -96,11 +98,11 @@ def unit_length(x: Values) -> Values:
         >>> unit_length([[3.0, 4.0], [0.0, 0.0]]).tolist()
         [[0.6, 0.8], [0.0, 0.0]]
     """
-    wide = _widened(x) if is_tensor(x) else floats("x", x, finite=False)
+    wide = _upcast(x) if is_tensor(x) else floats("x", x, finite=False)
     if wide.ndim == 0:
         raise InputError("x must have shape (..., width), but got a single number.")
     return like(wide / lengths(wide)[..., None], x)
 
 
-def _widened(tensor: Any) -> Any:
+def _upcast(tensor: Any) -> Any:
     return tensor if tensor.dtype == sys.modules["torch"].float64 else tensor.float()

@@ -24,7 +24,7 @@ class _Fusion(Normalizer):
     weights: Sequence[float] | None = None
 
     def _check_options(self) -> None:
-        self.weights = _one_a_system("weights", self.weights, 0)
+        self.weights = _one_per_system("weights", self.weights, 0)
         if self.weights is not None and not any(self.weights):
             raise OptionError(f"Some of the weights must be above 0, but got {self.weights}.")
 
@@ -51,7 +51,7 @@ class _Fusion(Normalizer):
         relevant = list(relevant)
 
         def quality(weights: Array) -> float:
-            ranked = top_k(_mixed(parts, items, weights), items)
+            ranked = top_k(_weighted_sum(parts, items, weights), items)
             return evaluate(ranked.indices, relevant, metric)[metric]
 
         self.weights = tuple(
@@ -68,7 +68,7 @@ class _Fusion(Normalizer):
                 the `Neighbours` of their union, best first. NaN and ``-inf`` mark absent items.
         """
         parts, items = self._aligned(runs)
-        fused = _mixed(parts, items, self._weights(len(parts)))
+        fused = _weighted_sum(parts, items, self._weights(len(parts)))
         if not is_lists(runs[0]):
             return like(fused, runs[0])
         return Neighbours(*(like(part, runs[0][0]) for part in top_k(fused, items)))
@@ -113,7 +113,7 @@ class ConvexFusion(_Fusion):
     differs in giving 0 to any unlisted item, though under z-scores that beats half of the list.
 
     Args:
-        weights: One a system, in any unit. They are equal unless set here or by `fit`.
+        weights: One per system, in any unit. They are equal unless set here or by `fit`.
         normalization: ``"min_max"``, ``"theoretical_min_max"``, ``"z_score"`` or ``"none"``.
         lower_bounds: For the theoretical form, each system's lowest possible score: 0 for BM25,
             and -1 for a cosine.
@@ -130,7 +130,7 @@ class ConvexFusion(_Fusion):
 
     def _check_options(self) -> None:
         super()._check_options()
-        self.lower_bounds = _one_a_system("lower_bounds", self.lower_bounds, -np.inf)
+        self.lower_bounds = _one_per_system("lower_bounds", self.lower_bounds, -np.inf)
         check_normalization(self.normalization, "lower_bounds", self.lower_bounds)
 
     def _weights(self, systems: int) -> Array:
@@ -161,7 +161,7 @@ class ReciprocalRankFusion(_Fusion):
     Cormack et al. (2009). Checked against ranx.
 
     Args:
-        weights: One a system. They are 1 unless set here or by `fit`.
+        weights: One per system. They are 1 unless set here or by `fit`.
         k: The higher, the less the first ranks stand out.
         order_normalized: Min-max each list's reciprocal ranks, so that a short list spans the same
             range as a long one. Nguyen Ba et al. (2024) name such a form, and their abstract gives
@@ -189,7 +189,7 @@ class ReciprocalRankFusion(_Fusion):
         return np.maximum(reciprocal, 0)
 
 
-def _mixed(parts: Array, items: Array, weights: Array) -> Array:
+def _weighted_sum(parts: Array, items: Array, weights: Array) -> Array:
     return np.where(items >= 0, np.tensordot(weights, parts, 1), -np.inf)
 
 
@@ -223,7 +223,7 @@ def _simplex(systems: int, steps: int) -> list[Array]:
     return sorted(grid, key=np.var)
 
 
-def _one_a_system(name: str, values: Any, low: float) -> tuple[float, ...] | None:
+def _one_per_system(name: str, values: Any, low: float) -> tuple[float, ...] | None:
     if values is None:
         return None
     values = values.tolist() if hasattr(values, "tolist") else values

@@ -1,6 +1,6 @@
 """Corrections for hubs: gallery items that lie near to many unrelated queries.
 
-Each learns a number or two an item, so it applies to top-k lists, and no queries-by-gallery
+Each learns a number or two per item, so it applies to top-k lists, and no queries-by-gallery
 matrix is ever held.
 """
 
@@ -129,10 +129,8 @@ class DBNorm(_Correction):
     metric: str = "cosine"
 
     def _check_options(self) -> None:
-        self.beta1, self.beta2 = (
-            check_float("beta1", self.beta1, above=0),
-            check_float("beta2", self.beta2, above=0),
-        )
+        self.beta1 = check_float("beta1", self.beta1, above=0)
+        self.beta2 = check_float("beta2", self.beta2, above=0)
         self.k, self.dynamic = check_int("k", self.k), check_bool("dynamic", self.dynamic)
         check_metric(self.metric)
 
@@ -237,7 +235,7 @@ class CandidatePrior(_Correction):
         """Take each candidate's log-probability under the same model, with the query masked."""
         log_prior = floats("log_prior", log_prior, "candidates")
         if not len(log_prior):
-            raise InputError("log_prior is empty. Pass one log-probability a candidate.")
+            raise InputError("log_prior is empty. Pass one log-probability per candidate.")
         self._state = {"offsets": log_prior.astype(np.float64)}
         return self
 

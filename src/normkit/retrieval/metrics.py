@@ -37,7 +37,7 @@ def evaluate(
 def evaluate_each(
     ranked: Values, relevant: Iterable[Any], metrics: str | Sequence[str] = _DEFAULT
 ) -> dict[str, Array]:
-    """Return what `evaluate` averages: an array with one value a query, as a paired test needs."""
+    """Return what `evaluate` averages: an array with one value per query, for a paired test."""
     parsed = {name: _parse(name) for name in ([metrics] if isinstance(metrics, str) else metrics)}
     rows = _plain(top_k(*ranked).indices if isinstance(ranked, Neighbours) else ranked)
     grades = [_grades(right) for right in _plain(relevant)]

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from normkit._extras import require
 from normkit._options import check_float, check_int
 from normkit.catalog import register
 from normkit.errors import InputError
@@ -55,10 +54,8 @@ class RecPCA(Normalizer):
     alpha: float = 0.5
 
     def _check_options(self) -> None:
-        self.dim, self.alpha = (
-            check_int("dim", self.dim),
-            check_float("alpha", self.alpha, at_least=0),
-        )
+        self.dim = check_int("dim", self.dim)
+        self.alpha = check_float("alpha", self.alpha, at_least=0)
 
     def fit(self, x: Values, graph: Values) -> Self:
         """Learn from ``(items, width)`` embeddings and an ``(items, items)`` matrix of counts.
@@ -92,7 +89,8 @@ def _variation(x: Array, adjacency: Any) -> Array:
 
 def _adjacency(graph: Values, items: int) -> Any:
     if is_tensor(graph) and "sparse" in str(graph.layout):
-        coo_array = require("scipy.sparse", extra="terms", purpose="A sparse graph").coo_array
+        from scipy.sparse import coo_array
+
         graph = graph.to_sparse_coo().coalesce()
         places = tuple(to_numpy("graph", graph.indices()))
         graph = coo_array((to_numpy("graph", graph.values()), places), shape=tuple(graph.shape))

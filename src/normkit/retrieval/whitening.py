@@ -36,7 +36,7 @@ class Whitening(Normalizer):
     Args:
         dim: Keep at most this many directions, the strongest first.
         strength: 1 whitens, and 0 only centres and rotates.
-        tolerance: Drop directions with less than this share of the mean variance. The output can
+        tolerance: Drop directions with less than this fraction of the mean variance. The output can
             therefore be narrower than the input.
 
     Example:
@@ -116,12 +116,12 @@ def _with_rows(moments: dict[str, Array], x: Values, weights: Values | None) -> 
         )
     for start in range(0, len(x), _ROWS):
         rows = x[start : start + _ROWS].astype(np.float64)
-        shares = weights[start : start + _ROWS].astype(np.float64)
-        if (added := shares.sum()) == 0:
+        row_weights = weights[start : start + _ROWS].astype(np.float64)
+        if (added := row_weights.sum()) == 0:
             continue
-        centre = shares @ rows / added
+        centre = row_weights @ rows / added
         rows -= centre
-        rows *= np.sqrt(shares)[:, None]
+        rows *= np.sqrt(row_weights)[:, None]
         shift = centre - mean
         scatter += rows.T @ rows + np.outer(shift, shift) * (total * added / (total + added))
         total += added

@@ -83,8 +83,8 @@ def min_k_plus_plus(
 ) -> Tensor:
     """Score each sequence: the higher, the likelier that the model was trained on it.
 
-    A token's score is its log-probability, standardized by the mean and deviation that the
-    log-probability has under the model's own prediction. A sequence's is the mean of its lowest
+    A token's score is its log-probability, standardized by its mean and standard deviation under
+    the model's own predicted distribution. A sequence's score is the mean of its lowest
     token scores. From "Min-K%++" (arXiv:2404.02936), and checked against numbers from its authors'
     formula. Unlike their script it keeps at least one token, and takes logits of ``-inf``.
 
@@ -92,7 +92,7 @@ def min_k_plus_plus(
         logits: ``(batch, length, vocabulary)``. ``logits[:, t]`` predicts ``targets[:, t]``, so
             pass a language model's ``logits[:, :-1]`` and ``ids[:, 1:]``.
         targets: ``(batch, length)``.
-        k: The share of the tokens that is averaged, rounded down.
+        k: The fraction of the tokens that is averaged, rounded down.
 
     Example:
         >>> logits = torch.tensor([[[2.0, 0.0, -1.0], [0.5, 1.0, 0.0]]])
@@ -154,7 +154,7 @@ def log_local_normalizer(
     Args:
         temperature: Applied first, then ``top_k``, then ``top_p``, as in transformers.
         top_k: Keep this many of the likeliest tokens. transformers also keeps any that tie.
-        top_p: Keep the fewest likeliest tokens that hold this share of what is left.
+        top_p: Keep the fewest likeliest tokens that hold this fraction of what is left.
 
     Example:
         >>> log_local_normalizer(torch.tensor([0.5, 0.3, 0.2]).log(), top_k=2).exp()

@@ -35,10 +35,10 @@ def counted_targets(owner: str, logits: Tensor, targets: Tensor, ignore_index: i
         )
     targets = targets.long()
     counted = targets != ignore_index
-    strangers = counted & ((targets < 0) | (targets >= logits.size(-1)))
-    if strangers.any():
+    invalid = counted & ((targets < 0) | (targets >= logits.size(-1)))
+    if invalid.any():
         raise InputError(
-            f"{owner} got the target {targets[strangers][0].item()}, but the logits have classes 0 "
+            f"{owner} got the target {targets[invalid][0].item()}, but the logits have classes 0 "
             f"to {logits.size(-1) - 1}. Mark padding with ignore_index, which is {ignore_index}."
         )
     return counted

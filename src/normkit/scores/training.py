@@ -32,7 +32,7 @@ def normalized_logistic_loss(logits: Tensor, targets: Tensor) -> Tensor:
     as the margins grow. The theory covers linear models. Checked against the paper's worst case.
 
     Args:
-        logits: One a sample, in any shape.
+        logits: One per sample, in any shape.
         targets: 0 or 1, in the same shape.
 
     Example:
@@ -84,7 +84,7 @@ def error_norm_truncation_loss(
     Args:
         logits: ``(..., classes)``.
         targets: ``(...)``.
-        fraction: Drop this share of the tokens that are not ignored, rounded down.
+        fraction: Drop this fraction of the tokens that are not ignored, rounded down.
         threshold: Or drop those whose error norm is larger than this.
         reduction: ``"mean"`` divides by the tokens that are not ignored, dropped ones included.
 
@@ -157,7 +157,7 @@ def renorm_rewards(
     if process.dim() != 2 or outcome.shape != process.shape[:1]:
         raise InputError(
             "renorm_rewards needs process of shape (batch, steps) and outcome of shape (batch,), "
-            f"but got {tuple(process.shape)} and {tuple(outcome.shape)}. Give one outcome a row."
+            f"but got {tuple(process.shape)} and {tuple(outcome.shape)}. Give one outcome per row."
         )
     real_steps = exact_rows("renorm_rewards", mask, process.shape)
     wide = upcast(process)

@@ -1,4 +1,4 @@
-"""JSON Lines: one object a line, whose keys are the columns."""
+"""JSON Lines: one object per line, whose keys are the columns."""
 
 import contextlib
 import json

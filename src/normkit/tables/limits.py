@@ -40,7 +40,7 @@ def check_xlsx_capacity(path: Path, rows: int = 0, columns: int = 0, longest_cel
 def overlong_line(name: Path | str, number: int) -> FileError:
     return FileError(
         f"{name}, line {number:,} is longer than the limit of {LINE_CHARACTERS:,} characters. "
-        "Give a file with one row or paragraph a line."
+        "Give a file with one row or paragraph per line."
     )
 
 

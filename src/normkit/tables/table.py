@@ -28,7 +28,7 @@ _MOST_LISTED = 20
 
 
 class TableFile:
-    """A file's table. Iterating reads its rows afresh, each a list with one cell a column.
+    """A file's table. Iterating reads its rows afresh, each a list with one cell per column.
 
     Cells of a text format are strings. Others keep their types: use :func:`cell_text` on them.
     Blank rows are left out, except within a table of one column, where they are its empty cells.

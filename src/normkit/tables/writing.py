@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import IO
 
 from normkit._files import check_destination, writing_file
 from normkit.errors import FileError
@@ -37,7 +38,7 @@ def check_output(
 
 
 def write_table(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | IO[bytes],
     columns: Sequence[Column | str],
     rows: Iterable[Row],
     *,
@@ -53,18 +54,21 @@ def write_table(
     ``+``, ``-`` or ``@``, unless the cell is a number.
 
     Args:
-        path: The file. Its folder is made if need be.
+        path: The file. Its folder is made if need be. An open binary file gets CSV.
         columns: A bare name stands for a column of text.
-        rows: Lists with one cell a column.
+        rows: Lists with one cell per column.
         overwrite: Replace a file of that name.
         source: The table that the rows come from. If it is a TSV without quoting, so is this. If
             both are Parquet, its unchanged columns and its metadata are copied.
         formula_guard: Put that apostrophe in CSV and TSV. Our own readers remove it again.
     """
+    typed = [Column(column) if isinstance(column, str) else column for column in columns]
+    if not isinstance(path, str | os.PathLike):
+        write_delimited(path, typed, rows, ",", quoted=True, formula_guard=formula_guard)
+        return
     path = Path(path)
     check_output(path, overwrite=overwrite, source=source)
     kind = _format_of(path)
-    typed = [Column(column) if isinstance(column, str) else column for column in columns]
     with writing_file(path, overwrite=overwrite) as file:
         if kind == "xlsx":
             from normkit.tables.xlsx.writing import write_xlsx

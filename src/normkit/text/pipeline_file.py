@@ -1,8 +1,8 @@
 """A pipeline as a TOML file. It can name the steps of one table, and no other code."""
 
-import functools
+import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ def load_pipeline(path: str | os.PathLike[str], *, encoding: Encoding = None) ->
         if table["name"] == "lexicon":
             options["encoding"] = split_encodings(encoding, None)[1]
         try:
-            steps.append(_maker(kind)(*arguments, **options))
+            steps.append(operator.attrgetter(kind.maker)(normkit.text)(*arguments, **options))
         except NormkitError as error:
             texts = [key for key, value in table.items() if key != "name" and type(value) is str]
             rules.complain(("steps", index, *texts[:1]), str(error))  # a switch cannot be at fault
@@ -100,8 +100,3 @@ def _check_step(rules: RulesFile, place: Place, table: Mapping[str, Any]) -> Non
 
 def _located(name: str, folder: Path) -> Path | str:
     return name if name.startswith(EXAMPLE) else folder / name
-
-
-def _maker(kind: _Kind) -> Callable[..., Step]:
-    maker: Any = functools.reduce(getattr, kind.maker.split("."), normkit.text)
-    return maker

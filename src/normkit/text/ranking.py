@@ -16,7 +16,7 @@ Stage: TypeAlias = Callable[[str], object]
 _FOLDS = 10
 _MEMBERS, _WIDTH = 4, 32
 _BATCHES = 40  # an epoch, unless there are fewer groups
-_EPOCHS, _LEARNING_RATE, _DECAY = 15, 0.01, 1.0
+_EPOCHS, _LEARNING_RATE, _WEIGHT_DECAY = 15, 0.01, 1.0
 _LEAST_SCALE = 0.5  # or standardizing would make a rare flag the loudest feature
 
 
@@ -33,8 +33,8 @@ class Ranker:
 
     The first feature is that score. The correction starts at zero, so a few examples move the
     ranking little. The loss is ListNet's: the cross-entropy of a softmax over each group, against
-    equal shares for its right candidates. Several networks are trained apart and averaged, which
-    makes one wider network.
+    equal probabilities for its right candidates. Several networks are trained apart and averaged,
+    which makes one wider network.
     """
 
     hidden: Array
@@ -116,25 +116,25 @@ class _Batch(NamedTuple):
         active = np.maximum(self.inputs @ hidden + bias, 0)
         scores = self.prior + active @ output
         odds = np.exp(scores - np.maximum.reduceat(scores, self.starts).repeat(self.sizes))
-        shares = odds / np.add.reduceat(odds, self.starts).repeat(self.sizes)
-        error = (shares - self.target) / len(self.sizes)
+        probabilities = odds / np.add.reduceat(odds, self.starts).repeat(self.sizes)
+        error = (probabilities - self.target) / len(self.sizes)
         inner = (active > 0) * error[:, None]
         return self.inputs.T @ inner * output, inner.sum(0) * output, error @ active
 
 
 def _train(batches: Sequence[_Batch], random: np.random.Generator) -> list[Array]:
-    """Run AdamW, with a rate that falls to zero."""
+    """Run AdamW, with a learning rate that falls linearly to zero."""
     features = batches[0].inputs.shape[1]
     hidden = random.normal(0, features**-0.5, (features, _WIDTH)).astype(np.float32)
     weights = [hidden, np.zeros(_WIDTH, np.float32), np.zeros(_WIDTH, np.float32)]
     moments = [(np.zeros_like(weight), np.zeros_like(weight)) for weight in weights]
     order = np.concatenate([random.permutation(len(batches)) for _ in range(_EPOCHS)])
     for step, index in enumerate(order, 1):
-        rate = _LEARNING_RATE * (1 - (step - 1) / len(order))
+        learning_rate = _LEARNING_RATE * (1 - (step - 1) / len(order))
         gradients = batches[index].gradients(*weights)
         for weight, (first, second), gradient in zip(weights, moments, gradients, strict=True):
             first += 0.1 * (gradient - first)
             second += 0.01 * (gradient**2 - second)
             direction = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.99**step)) + 1e-8)
-            weight -= rate * (direction + _DECAY * weight)
+            weight -= learning_rate * (direction + _WEIGHT_DECAY * weight)
     return weights

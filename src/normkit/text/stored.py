@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from normkit._files import writing_file
 from normkit._storage import Format, digest
@@ -36,6 +36,17 @@ def loading_model(path: str | os.PathLike[str], kind: str) -> Iterator[dict[str,
         if stored["kind"] != kind:
             raise FileError(f"{path} holds a {stored['kind']!s:.40}. Name a {kind}'s file.")
         yield stored["model"]
+
+
+class Counts:
+    """Base of a dataclass of counters. Subtracting those of a fold holds that fold out."""
+
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(*(mine - vars(other)[name] for name, mine in vars(self).items()))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(*(checked_counts(stored[name]) for name in cls.__annotations__))
 
 
 def checked_counts(stored: dict[str, Any]) -> Counter[str]:

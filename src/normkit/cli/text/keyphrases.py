@@ -31,7 +31,7 @@ _NEW_COLUMN = "top_keyphrases"
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx", ".parquet")
 
 LightFilter = Annotated[
-    float, typer.Option(metavar="SHARE", help="First drop this share of the sentences: 0.1.")
+    float, typer.Option(metavar="FRACTION", help="First drop this fraction of the sentences: 0.1.")
 ]
 Coreference = Annotated[bool, typer.Option("--coreference", help="First write names in full.")]
 
@@ -40,7 +40,7 @@ def learn_keyphrases(
     table: Annotated[
         Path,
         typer.Argument(
-            metavar="TABLE", help="A document a row. As -, standard input.", readable=False
+            metavar="TABLE", help="One document per row. As -, standard input.", readable=False
         ),
     ],
     output: ModelOutput,
@@ -90,7 +90,7 @@ def keyphrases(
         Path | None, typer.Option(metavar="FILE", help="From learn-keyphrases. It is optional.")
     ] = None,
     top_k: Annotated[
-        int, typer.Option("--top-k", "-k", min=1, metavar="K", help="Phrases a document.")
+        int, typer.Option("--top-k", "-k", min=1, metavar="K", help="Phrases per document.")
     ] = 10,
     column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of the documents, in a table.")
@@ -157,7 +157,6 @@ def _of_table(
 ) -> None:
     from normkit.report import terminal
     from normkit.tables.cells import Column, cell_text
-    from normkit.tables.delimited import write_delimited
     from normkit.tables.writing import write_table
     from normkit.text.keyphrases.extractor import SEPARATOR
 
@@ -172,18 +171,12 @@ def _of_table(
 
     columns = [*table.columns, Column(_NEW_COLUMN)]
     visible = not streams.quiet and bool(streams.output or not sys.stdout.isatty())
-    with terminal.Progress(len(table), visible=visible) as progress:
-        if streams.output:
-            write_table(
-                streams.output,
-                columns,
-                rows(progress),
-                overwrite=streams.overwrite,
-                source=table,
-                formula_guard=formula_guard,
-            )
-        else:
-            with streams.printing() as file:
-                write_delimited(
-                    file, columns, rows(progress), ",", quoted=True, formula_guard=formula_guard
-                )
+    with terminal.Progress(len(table), visible=visible) as bar, streams.table_output() as output:
+        write_table(
+            output,
+            columns,
+            rows(bar),
+            overwrite=streams.overwrite,
+            source=table,
+            formula_guard=formula_guard,
+        )

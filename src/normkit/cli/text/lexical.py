@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from normkit.cli.text.streaming import Streams
     from normkit.text import LexicalNormalizer
 
-_PAIRS = "raw<TAB>normal a line, and a blank line between posts."
+_PAIRS = "raw<TAB>normal on each line, and a blank line between posts."
 _MODEL = typer.Option(metavar="FILE", help="From learn-lexical.")
 
 
@@ -35,7 +35,8 @@ def learn_lexical(
         str | None, typer.Option(metavar="LANGUAGE", help="Add wordfreq's word list: en, es.")
     ] = None,
     words: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Add your own: a word and its count a line.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Add your own: a word and its count per line."),
     ] = None,
     seed: Seed = 0,
     encoding: Encoding = None,
@@ -67,7 +68,7 @@ def lexical(
     model: Annotated[Path, _MODEL],
     source: Source = None,
     tokens: Annotated[
-        bool, typer.Option("--tokens", help=f"Read a token a line, and write {_PAIRS}")
+        bool, typer.Option("--tokens", help=f"Read one token per line, and write {_PAIRS}")
     ] = False,
     output: Output = None,
     edits: Edits = None,
@@ -111,8 +112,10 @@ def evaluate_lexical(
         scores = score_tokens(posts, aligned_forms(posts, predicted, predictions))
     else:
         raise OptionError("Give one thing to evaluate: --model or --predictions.")
-    shares = scores.lai, scores.accuracy, scores.err, scores.precision, scores.recall
-    cells = ["undefined" if math.isnan(share) else f"{100 * share:.2f}" for share in shares]
+    fractions = scores.lai, scores.accuracy, scores.err, scores.precision, scores.recall
+    cells = [
+        "undefined" if math.isnan(fraction) else f"{100 * fraction:.2f}" for fraction in fractions
+    ]
     header = "tokens", "LAI", "accuracy", "ERR", "precision", "recall"
     terminal.show(Table(header, [[f"{scores.tokens:,}", *cells]], numeric=range(len(header))))
 

@@ -33,9 +33,9 @@ def fold(
 
 def evaluate_fold(
     predictions: Annotated[
-        Path, typer.Argument(help="A prediction a line. As -, standard input.", readable=False)
+        Path, typer.Argument(help="One prediction per line. As -, standard input.", readable=False)
     ],
-    references: Annotated[Path, typer.Argument(help="A reference a line.", readable=False)],
+    references: Annotated[Path, typer.Argument(help="One reference per line.", readable=False)],
     language: Language,
     tokenize: Annotated[
         str, typer.Option(metavar="NAME", help="BLEU's tokenizer: 13a, intl, char or none.")

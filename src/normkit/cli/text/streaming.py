@@ -6,8 +6,6 @@ A subcommand imports this late, builds its step, and hands over the shared optio
         source: Source = None, output: Output = None, edits: Edits = None,
         encoding: Encoding = None, overwrite: Overwrite = False, quiet: Quiet = False,
     ) -> None:
-
-
         Streams(source, output, edits, encoding, overwrite, quiet).normalize(Shout())
 
 One that reads or writes something else takes ``lines()`` or ``table()``, and ``writing()``.
@@ -144,8 +142,11 @@ class Streams:
                 raise FileError(renamed(error)) from None
 
     @contextlib.contextmanager
-    def printing(self) -> Iterator[IO[bytes]]:
-        """Yield :meth:`writing` as a binary file, for the writers of tables."""
+    def table_output(self) -> Iterator[Path | IO[bytes]]:
+        """Yield where to write a table: the output's path, or :meth:`writing` as a binary file."""
+        if self.output:
+            yield self.output
+            return
         with self.writing() as write:
             yield cast(IO[bytes], SimpleNamespace(write=lambda line: write(line.decode())))
 

@@ -73,8 +73,7 @@ class Job:
             check_output(streams.output, overwrite=overwrite)
         names = [name for name in self._names if not name.isdecimal()]
         expected = [names] if transpose == "never" else []  # or they may be in the first column
-        writing = contextlib.nullcontext(streams.output) if streams.output else streams.printing()
-        with streams.table(layout, expected) as read, writing as destination:
+        with streams.table(layout, expected) as read, streams.table_output() as destination:
             table = reshaped(read, transpose, split, terminal.say)
             columns: dict[str | int, Settings] = {
                 self._key(table, index): _settings(chosen, encoder, self._others, quiet)

@@ -46,7 +46,7 @@ class KeyphraseExtractor:
     without their news categories, signal words and Freebase types.
 
     Args:
-        light_filter: The share of sentences that a `LightFilter` drops first.
+        light_filter: The fraction of sentences that a `LightFilter` drops first.
         coreference: Whether a `CoreferenceNormalizer` writes out names first.
 
     Example:
@@ -56,10 +56,8 @@ class KeyphraseExtractor:
     """
 
     def __init__(self, *, light_filter: float = 0.0, coreference: bool = False) -> None:
-        light_filter, coreference = (
-            check_float("light_filter", light_filter),
-            check_bool("coreference", coreference),
-        )
+        light_filter = check_float("light_filter", light_filter)
+        coreference = check_bool("coreference", coreference)
         self._options = {"light_filter": light_filter, "coreference": coreference}
         # Names come first, or the sentence that has a name in full might be gone.
         steps: list[Step] = [CoreferenceNormalizer()] if coreference else []
@@ -101,14 +99,14 @@ class KeyphraseExtractor:
             return []
         scores = self._ranker.scores(features(document, self._statistics)).astype(float)
         odds = np.exp(scores - scores.max())
-        best, shares = np.argsort(-scores, kind="stable")[:k], odds / odds.sum()
-        return [Keyphrase(phrases[index].text, float(shares[index])) for index in best]
+        best, probabilities = np.argsort(-scores, kind="stable")[:k], odds / odds.sum()
+        return [Keyphrase(phrases[index].text, float(probabilities[index])) for index in best]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one JSON file, packed if its name ends in ``.gz``."""
         model = {
             "options": self._options,
-            "counts": self._statistics.to_json(),
+            "counts": vars(self._statistics),
             "ranker": self._ranker.to_json(),
         }
         save_model(path, _KIND, model, overwrite=overwrite)

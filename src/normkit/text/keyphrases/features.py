@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from normkit.text.keyphrases.phrases import Document, Phrase
 from normkit.text.ranking import Array
-from normkit.text.stored import checked_counts
+from normkit.text.stored import Counts
 
 FEATURES = 33
 
@@ -18,7 +18,7 @@ _DOCUMENTS = "documents"  # a mark that each document has once
 
 
 @dataclass
-class Statistics:
+class Statistics(Counts):
     """How often each mark of a phrase, such as its stems or its ending, was seen and chosen."""
 
     seen: Counter[str] = field(default_factory=Counter)
@@ -35,16 +35,6 @@ class Statistics:
                 if key in keys:
                     statistics.chosen.update(marks)
         return statistics
-
-    def __sub__(self, other: Self) -> Self:
-        return type(self)(self.seen - other.seen, self.chosen - other.chosen)
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(checked_counts(stored["seen"]), checked_counts(stored["chosen"]))
 
     @property
     def documents(self) -> int:

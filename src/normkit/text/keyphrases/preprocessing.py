@@ -110,7 +110,9 @@ class LightFilter(Step):
 
     def __init__(self, share: float = 0.1) -> None:
         if not (isinstance(share, int | float) and 0 <= share < 1):
-            raise OptionError(f"The share to drop is from 0 to below 1, as in 0.1; not {share!r}.")
+            raise OptionError(
+                f"The fraction to drop is from 0 to below 1, as in 0.1; not {share!r}."
+            )
         self.share = share
 
     def edits(self, text: str) -> Iterator[Edit]:

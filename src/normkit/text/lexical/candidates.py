@@ -67,7 +67,7 @@ class Proposer:
                 ("rewritten", self._rewritten(bare)),
                 ("split", self._split(bare)),
             ):
-                best = heapq.nlargest(_MOST, forms, key=self._promise)
+                best = heapq.nlargest(_MOST, forms, key=self._priority)
                 for weight, form in best:
                     if form != token:
                         found.setdefault(form, {}).setdefault(source, weight)
@@ -81,7 +81,7 @@ class Proposer:
             for word in words_of(form)
         )
 
-    def _promise(self, weighted: tuple[float, str]) -> float:
+    def _priority(self, weighted: tuple[float, str]) -> float:
         return weighted[0] + self.zipf(weighted[1])
 
     def _spellings(self, bare: str) -> list[str]:
@@ -108,7 +108,7 @@ class Proposer:
 
 
 class Rewrites:
-    """Rewrites of skeletons, each with the log of the share of its chances that it took.
+    """Rewrites of skeletons, each with its log-probability of applying where it could.
 
     Args:
         changes: The skeletons of tokens that were changed, with those of their forms.

@@ -23,19 +23,19 @@ from normkit.text.lexical.words import (
     words_of,
 )
 from normkit.text.ranking import Array
-from normkit.text.stored import checked_counts
+from normkit.text.stored import Counts
 
 EDGE = ""  # the neighbour of a post's first and last token
 
 FEATURES = 50
 
 _WINDOW = 8  # tokens on each side, which tell how noisy or foreign a passage is
-_EDGE_SHARE = 1 / 16  # as if a post had 15 words
+_EDGE_FRACTION = 1 / 16  # as if a post had 15 words
 _CACHED = 100_000
 
 
 @dataclass
-class Memory:
+class Memory(Counts):
     """Counts whose keys are words joined by tabs, as they are stored."""
 
     forms: Counter[str] = field(default_factory=Counter)  # token, form
@@ -57,16 +57,10 @@ class Memory:
             memory.bigrams.update(map("\t".join, itertools.pairwise(words)))
         return memory
 
-    def __sub__(self, other: Self) -> Self:
-        return type(self)(*(mine - vars(other)[name] for name, mine in vars(self).items()))
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
-
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        memory = cls(*(checked_counts(stored[name]) for name in cls.__annotations__))
-        pairs = list(map(_cells, memory.forms))
+        memory = super().from_json(stored)
+        pairs = [key.split("\t") for key in memory.forms]
         if not pairs or not all(len(pair) == 2 and all(pair) for pair in pairs):
             raise ValueError("its replacements are not tokens with their forms")
         return memory
@@ -75,7 +69,7 @@ class Memory:
         """Return each token's forms."""
         replacements: dict[str, Counter[str]] = {}
         for key, count in sorted(self.forms.items()):
-            token, form = _cells(key)
+            token, form = key.split("\t")
             replacements.setdefault(token, Counter())[form] = count
         return replacements
 
@@ -94,10 +88,6 @@ def learnable(post: Post) -> Iterator[tuple[str, str]]:
             yield key, key
         else:
             yield key, normal.lower() if with_case_of(raw, normal.lower()) == normal else normal
-
-
-def _cells(key: str) -> list[str]:
-    return key.split("\t")
 
 
 class Choice(NamedTuple):
@@ -136,7 +126,7 @@ class Describer:
             candidates, rows = self._described(token)
             if len(candidates) == 1:
                 continue
-            passage = [_share_around(noisy, place), _share_around(strange, place)]
+            passage = [_fraction_around(noisy, place), _fraction_around(strange, place)]
             features = [
                 row
                 + self._seen_between(neighbours[place], token, form, neighbours[place + 2])
@@ -227,12 +217,12 @@ class Describer:
         words, fit = words_of(form), []
         for first, second in (before, words[0]), (words[-1], after):
             met = self._memory.bigrams[f"{first}\t{second}"]
-            chance = self._share(first) * self._share(second) * self._total
+            chance = self._fraction(first) * self._fraction(second) * self._total
             fit += [math.log1p(met), math.log((met + 0.3) / (chance + 0.3))]
         return fit
 
-    def _share(self, word: str) -> float:
-        return _EDGE_SHARE if word == EDGE else self._counts[word] / self._total
+    def _fraction(self, word: str) -> float:
+        return _EDGE_FRACTION if word == EDGE else self._counts[word] / self._total
 
 
 def _trigrams(word: str) -> list[str]:
@@ -245,7 +235,7 @@ def _is_within(part: str, whole: str) -> bool:
     return all(letter in letters for letter in part)
 
 
-def _share_around(flags: Sequence[bool], place: int) -> float:
-    """Return the share of the tokens nearby that have a flag, scaled like the other features."""
+def _fraction_around(flags: Sequence[bool], place: int) -> float:
+    """Return the fraction of the tokens nearby that have a flag, scaled like the other features."""
     nearby = flags[max(place - _WINDOW, 0) : place + _WINDOW + 1]
     return 4 * (sum(nearby) - flags[place]) / len(nearby)

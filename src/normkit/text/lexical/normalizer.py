@@ -101,7 +101,7 @@ class LexicalNormalizer(Step):
         """Write one JSON file, packed if its name ends in ``.gz``."""
         self._check_fitted()
         model = {
-            "counts": self._memory.to_json(),
+            "counts": vars(self._memory),
             "words": self._words.centizipfs,
             "ranker": self._ranker.to_json(),
         }

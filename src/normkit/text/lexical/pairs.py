@@ -73,7 +73,7 @@ def checked_posts(posts: Iterable[Post]) -> list[Post]:
 
 @dataclass(frozen=True)
 class TokenScores:
-    """Counts of tokens, and the shares made from them. A share of nothing is NaN.
+    """Counts of tokens, and the fractions made from them. A fraction of nothing is NaN.
 
     A wrong change to a token that needed another is a false negative only.
     """
@@ -89,27 +89,27 @@ class TokenScores:
 
     @property
     def accuracy(self) -> float:
-        """The share of tokens that equal their normal form."""
-        return _share(self.true_positives + self.true_negatives, self.tokens)
+        """The fraction of tokens that equal their normal form."""
+        return _fraction(self.true_positives + self.true_negatives, self.tokens)
 
     @property
     def lai(self) -> float:
         """The accuracy of leaving every token as it is."""
-        return _share(self.false_positives + self.true_negatives, self.tokens)
+        return _fraction(self.false_positives + self.true_negatives, self.tokens)
 
     @property
     def err(self) -> float:
         """The error reduction rate, ``(accuracy - lai) / (1 - lai)``. Below 0 is harm."""
         needed = self.true_positives + self.false_negatives
-        return _share(self.true_positives - self.false_positives, needed)
+        return _fraction(self.true_positives - self.false_positives, needed)
 
     @property
     def precision(self) -> float:
-        return _share(self.true_positives, self.true_positives + self.false_positives)
+        return _fraction(self.true_positives, self.true_positives + self.false_positives)
 
     @property
     def recall(self) -> float:
-        return _share(self.true_positives, self.true_positives + self.false_negatives)
+        return _fraction(self.true_positives, self.true_positives + self.false_negatives)
 
 
 def score_tokens(posts: Iterable[Post], predictions: Iterable[Sequence[str]]) -> TokenScores:
@@ -138,5 +138,5 @@ def score_tokens(posts: Iterable[Post], predictions: Iterable[Sequence[str]]) ->
     )
 
 
-def _share(part: int, whole: int) -> float:
+def _fraction(part: int, whole: int) -> float:
     return part / whole if whole else math.nan

@@ -11,7 +11,6 @@ from normkit._files import check_destination
 from normkit.errors import FileError, OptionError, unknown
 from normkit.report.terminal import Progress
 from normkit.tables import Layout
-from normkit.tables.delimited import write_delimited
 from normkit.tables.frames import is_frame, read_frame, write_frame
 from normkit.tables.jsonl import recording
 from normkit.tables.layout import Notify
@@ -99,17 +98,9 @@ def normalize_table(
         suffix = suffix_of(path) if path else ".csv"
         with recording(None if edits is None else Path(edits), overwrite=overwrite) as record:
             header, rows = rewriting.columns(suffix), rewriting.rows(suffix, record)
-            if isinstance(output, str | os.PathLike):
-                write_table(
-                    output,
-                    header,
-                    rows,
-                    overwrite=overwrite,
-                    source=table,
-                    formula_guard=formula_guard,
-                )
-            else:
-                write_delimited(output, header, rows, ",", quoted=True, formula_guard=formula_guard)
+            write_table(
+                output, header, rows, overwrite=overwrite, source=table, formula_guard=formula_guard
+            )
     return rewriting.summary
 
 
