@@ -95,7 +95,7 @@ class Signature:
         """Leave out the keys that are meant for something else, such as a loss."""
         if inspect.Parameter.VAR_KEYWORD in self._kinds or batch.keys().isdisjoint(
             self._parameters
-        ):  # type: ignore[attr-defined]
+        ):
             return dict(batch)
         # What may be a misspelt argument stays, for the model to refuse.
         unfilled = self._parameters.keys() - batch.keys()

@@ -5,6 +5,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -163,7 +164,7 @@ def _outputs_in_float64(
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     """cuDNN convolves float32 with 10 bits of precision by default, which no check would pass."""
-    backends = torch.backends
+    backends: Any = torch.backends
     settings = (
         backends.cudnn.conv,
         backends.cudnn.rnn,
