@@ -38,7 +38,7 @@ def measured(*arguments: object) -> str:
 
 
 if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or ["20000", "200000"]):
+    for count in map(int, sys.argv[1:] or ["50000", "200000"]):
         with tempfile.TemporaryDirectory() as folder:
             table, copy, output = (Path(folder, f"{name}.csv") for name in ("in", "copy", "out"))
             write_table(table, COLUMNS, rows(count))

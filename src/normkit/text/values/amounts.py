@@ -73,7 +73,9 @@ def read_amounts(text: str, mark: str) -> Amounts:
     >>> [(str(end.number.value), end.unit.symbol) for end in read_amounts("1,5 to 2 kg", ",")]
     [('3/2', 'kg'), ('2', 'kg')]
     """
-    if not (found := _BOUND.search(text)):
+    # Most amounts end in a digit and start with no word or bound, and the search is slow.
+    usual = text[-1].isdecimal() and not (text[0].isalpha() or text[0] in "<>≤≥")
+    if usual or not (found := _BOUND.search(text)):
         return _read_closed(text, mark)
     amounts = _read_closed((text[: found.start()] + text[found.end() :]).strip(), mark)
     after = found["plus"] or (">=" if found["more"] else "<=")
@@ -82,7 +84,10 @@ def read_amounts(text: str, mark: str) -> Amounts:
 
 
 def _read_closed(text: str, mark: str) -> Amounts:
-    text = _POWER.sub(lambda power: "²³"[power[1] == "3"], _NO_CENTS.sub("", text))
+    if "-" in text:
+        text = _NO_CENTS.sub("", text)
+    if "m" in text or "ft" in text:
+        text = _POWER.sub(lambda power: "²³"[power[1] == "3"], text)
     pieces = NUMERAL.split(text)  # the numerals are at the odd places
     if not 3 <= len(pieces) <= 9:
         return ()

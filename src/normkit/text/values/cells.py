@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from normkit.tables.cells import Formatted, cell_text, cell_value
 
-REMEMBERED = 16_384  # the latest texts that were read as dates, and as amounts
+REMEMBERED = 8192  # the latest texts that were read as dates, and as amounts
 LONGEST_VALUE = 200  # characters; a longer cell is text, so no number is slow to work with
 
 # Blank wherever they stand. "Nan" is a name and "Null" a surname, so the case matters for those.

@@ -69,7 +69,7 @@ class ColumnStep(Step):
             return Outcome(str(cell), "kept")
         if written in self._profile.blanks:
             return Outcome("", "blank")
-        if text is None:
+        if text is None or text[-1:].isdecimal():  # no blank ends in a digit
             return None
         if self._is_blank(text) and text not in self._distinct_blanks:
             return Outcome("", "blank")

@@ -81,7 +81,11 @@ class Profile:
         text, written = tidied(cell), str(cell).strip()
         if written in self.kept or written in self.blanks:
             return
-        if text is not None and (is_blank(text) or may_be_blank(text)):
+        if (
+            text is not None
+            and not text[-1:].isdecimal()
+            and (is_blank(text) or may_be_blank(text))
+        ):
             self.missing[text] += count
             return
         self.filled += count
