@@ -86,6 +86,12 @@ def test_each_rows_line_of_code_gives_its_model():
         assert repr(names["model"]) == repr(task.build(name, where="1"))
 
 
+def test_a_config_file_can_say_where(tmp_path):
+    (tmp_path / "run.toml").write_text('where = ["4"]')
+    result = compare(regression(), norms="dyt", config=tmp_path / "run.toml", steps=1)
+    assert result.variants["dyt"]["apply"] == """normkit.swap(model, "dyt", where=['4'])"""
+
+
 class Noisy(Dataset):
     """It draws from every global generator, and from one of its own."""
 

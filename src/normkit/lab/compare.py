@@ -122,6 +122,8 @@ def compare(
     given = {name: v for name, v in locals().items() if name in SETTINGS and v is not None}
     encodings = split_encodings(encoding, None)[1]
     values = ({} if config is None else read_config(Path(config), encodings)) | given | misspelt
+    configured = values.pop("where", None)
+    where = configured if where is None else where
     task, files = _subject(data, task, where, values)
     settings = Settings.from_mapping(values)
 

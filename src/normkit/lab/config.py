@@ -14,7 +14,6 @@ from normkit._options import check_int
 from normkit._variant import Variant
 from normkit.errors import FileError, OptionError, unknown
 from normkit.tables.decoding import Encoding
-from normkit.tables.text import read_text
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 _PARALLELS = ("ddp", "fsdp")
@@ -236,6 +235,8 @@ SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name !
 
 def read_config(path: Path, encoding: Encoding = None) -> dict[str, Any]:
     """Return the settings in a TOML file. Its paths are relative to that file."""
+    from normkit.tables.text import read_text  # --help reads this module, and must stay quick
+
     try:
         document = tomllib.loads(read_text(path, limit=1 << 20, encoding=encoding))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -100,7 +100,7 @@ class Corpus:
         }
 
     def _overlap(self) -> float:
-        """Estimate the share of validation passages that also stand in the training split."""
+        """Estimate the fraction of validation passages that also stand in the training split."""
         train = self._splits["train"].read_bytes(0, _OVERLAP_BYTES // self._dtype.itemsize)
         validation = self._splits["validation"]
         starts = np.linspace(0, max(0, len(validation) - _OVERLAP_LENGTH), _OVERLAP_SAMPLES)

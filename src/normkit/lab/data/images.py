@@ -74,7 +74,7 @@ class Images:
         self.splits = {name: self._stack(split) for name, split in samples.items()}
         some = self.splits["train"].inputs[:1024].float()  # they are in no order
         self._mean = some.mean((0, 2, 3), keepdim=True)
-        self._deviation = some.std((0, 2, 3), keepdim=True).clamp_min(1)
+        self._std = some.std((0, 2, 3), keepdim=True).clamp_min(1)
 
     @property
     def outputs(self) -> int:
@@ -147,8 +147,8 @@ class Images:
         }
 
     def standardize(self, pixels: Tensor) -> Tensor:
-        """From values of 0 to 255 to a mean of 0 and a deviation of 1 on the training split."""
-        return ((pixels - self._mean) / self._deviation).contiguous()
+        """From values of 0 to 255 to a mean of 0 and a variance of 1 on the training split."""
+        return ((pixels - self._mean) / self._std).contiguous()
 
     def training_batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
         """Yield shuffled, flipped and shifted images, epoch after epoch, as the seed decides."""

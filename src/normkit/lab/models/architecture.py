@@ -100,7 +100,7 @@ class Architecture:
 
     @cached_property
     def _survey(self) -> tuple[list[_Place], list[str]]:
-        """Run the model once. Return the norms of its stream, and the names of any others."""
+        """Run the model once. Return the residual stream's norms, and the names of any others."""
         with torch.random.fork_rng(devices=[]):
             model = self._stock().eval()
         example = torch.arange(self._length)[None] % self._config.vocab_size

@@ -160,11 +160,11 @@ class _Shape(NamedTuple):
 
 
 def _blocks(placement: str, shapes: Sequence[_Shape], plan: MapNormPlan) -> Iterator[nn.Module]:
-    deviation = 1.0
+    std = 1.0
     for shape in shapes:
         if placement == "normalizer_free":
-            block = weights.NormalizerFreeBlock(*shape, expected_std=deviation, bottleneck=False)
-            deviation = block.next_std
+            block = weights.NormalizerFreeBlock(*shape, expected_std=std, bottleneck=False)
+            std = block.next_std
             yield block
         elif placement == "fixup":
             yield weights.FixupBlock(*shape, branches=len(shapes), bottleneck=False)
@@ -185,7 +185,7 @@ class ResNet(nn.Module):
             later stage halves it again and doubles the channels. 3 blocks make ResNet-8.
         width: Channels of the first stage.
         num_classes: Logits for each image.
-        seed: Decides the starting weights, of which those outside the norms are the same in all
+        seed: Decides the initial weights, of which those outside the norms are the same in all
             variants. By default it is drawn from torch's generator.
 
     Example:

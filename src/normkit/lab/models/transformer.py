@@ -18,7 +18,7 @@ PATCHES = 4  # along each side of an image
 
 
 class _Transformer(nn.Module):
-    """Embeddings, blocks and a head, all started by name from one seed."""
+    """Embeddings, blocks and a head, all initialized by name from one seed."""
 
     def __init__(self, parts: Design, inputs: int, outputs: int, seed: int | None) -> None:
         super().__init__()
@@ -42,9 +42,9 @@ class _Transformer(nn.Module):
             self.final_norm = make("final", parts.placement.final_norm)
             self.head_norm = parts.norm("head")
             self.head = parts.head(outputs)
-            self._start()
+            self._initialize()
 
-    def _start(self) -> None:
+    def _initialize(self) -> None:
         for name, module in self.named_modules():
             belongs_to_a_method = "norm" in name or "core" in name
             if isinstance(module, nn.Linear | nn.Embedding) and not belongs_to_a_method:
@@ -55,18 +55,18 @@ class _Transformer(nn.Module):
 
     @torch.no_grad()
     def _draw(self, name: str, module: nn.Linear | nn.Embedding) -> None:
-        """Start a weight that the variants share.
+        """Initialize a weight that the variants share.
 
-        The deviation is ``sqrt(2 / (5 width))``, over ``sqrt(2 blocks)`` for a branch's output.
-        At a width of 1000 that is GPT-2's 0.02, which the recipes assume; at small widths a fixed
-        0.02 would starve the methods that are not scale invariant.
+        The standard deviation is ``sqrt(2 / (5 width))``, over ``sqrt(2 blocks)`` for a branch's
+        output. At a width of 1000 that is GPT-2's 0.02, which the recipes assume; at small widths
+        a fixed 0.02 would starve the methods that are not scale invariant.
         """
-        deviation = math.sqrt(2 / (5 * self.width))
+        std = math.sqrt(2 / (5 * self.width))
         if module is self.embedding and isinstance(module, nn.Embedding):
-            deviation = self.setup.embedding_deviation or deviation
+            std = self.setup.embedding_deviation or std
         if name.endswith("output") and self.setup.shrinks_outputs:
-            deviation /= math.sqrt(2 * len(self.blocks))
-        module.weight.copy_(torch.randn(module.weight.shape, device="cpu") * deviation)
+            std /= math.sqrt(2 * len(self.blocks))
+        module.weight.copy_(torch.randn(module.weight.shape, device="cpu") * std)
         if (bias := getattr(module, "bias", None)) is not None:
             bias.zero_()
         if isinstance(module, OnSphere):
@@ -91,8 +91,8 @@ class GPT(_Transformer):
         heads: Attention heads.
         vocabulary: Token ids; 256 for bytes.
         context: The length of a training sequence, for the methods that ask. It is no limit.
-        seed: Decides the starting weights. Those that two variants share start the same, unless a
-            placement prescribes its own start. By default it is drawn from torch's generator.
+        seed: Decides the initialization. The weights that two variants share are the same, unless a
+            placement prescribes its own. By default it is drawn from torch's generator.
 
     Example:
         >>> GPT("dyt", placement="peri", blocks=1)(torch.tensor([list(b"norm")])).shape

@@ -236,7 +236,7 @@ class Trainer:
             return settings.warmup
         if isinstance(setup, Setup) and not setup.warms_up:
             return 0
-        # The shortest length must have its share of steps at the peak.
+        # The shortest length must reach the peak well before it cools down.
         return min(optimizers.default_warmup(settings.steps), -(-settings.lengths[0] // 2))
 
     def _is_diagnosed(self, entry: Entry) -> bool:
