@@ -10,8 +10,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from safetensors import SafetensorError
-
 from normkit.errors import FileError
 
 _PARTIAL = ".partial"
@@ -245,6 +243,8 @@ def _check_writable(path: Path, places: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def _explaining_failures(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError  # late, as --help imports this module
+
     try:
         yield
     except (OSError, SafetensorError) as error:

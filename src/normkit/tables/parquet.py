@@ -143,6 +143,10 @@ def write_parquet(
 
 
 def _holds(chunked: Any, cells: list[Any]) -> bool:
+    """Whether an array has these cells. Making Arrow's values is faster than making Python's."""
+    with contextlib.suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+        if chunked.equals(pa.chunked_array([cells], chunked.type)):
+            return True
     stored = [cell for array in chunked.chunks for cell in _cells(array)]
     return stored == cells or repr(stored) == repr(cells)  # NaN differs from itself
 
