@@ -51,7 +51,7 @@ LIMITS = {
     "gzip": "tables.limits: _UNPACKED_RATIO _UNPACKED_BYTES",
     "xlsx": "tables.limits: XLSX_ROWS XLSX_CELL_CHARACTERS",
     "A term": "terms.inputs: MAX_TEXT MAX_CONTEXT",
-    "Matches": "terms.linking: MOST_MATCHES",
+    "Matches": "terms.link_file: MOST_MATCHES",
     "A table's": "text.values.cells: LONGEST_VALUE; text.values.decimals: LARGEST_EXPONENT",
     "A lexicon's, ": "text.rules_file: MOST_BYTES",
     "A pipeline": "text.pipeline_file: MOST_STEPS",
