@@ -17,10 +17,11 @@ SAMPLES = {  # by the module that holds the version
     "lab/results/comparison.py": ["results-v{}.json"],
     "lab/bench/timing.py": ["bench-v{}.json"],
     "retrieval/normalizer.py": ["normalizer-v{}"],
-    "rewrite/serialization.py": ["model-v{}"],
+    "_checkpoints/recipe.py": ["model-v{}"],
     "terms/storage.py": ["linker-v{}"],
     "terms/trained.py": ["encoder-v{}", "reranker-v{}"],
-    "text/rules_file.py": ["lexicon-v{}.toml", "pipeline-v{}.toml", "values-v{}.toml"],
+    "text/rules_file.py": ["lexicon-v{}.toml", "pipeline-v{}.toml"],
+    "text/values/rules.py": ["values-v{}.toml"],
     "text/stored.py": ["keyphrases-v{}.json", "lexical-v{}.json"],
 }
 

@@ -106,6 +106,19 @@ def _runs_without(model: Any, names: list[str]) -> bool:
             vector.copy_(kept)
 
 
+def local_folder(name: str) -> Path | None:
+    """Return the folder that a model was loaded from, or its place in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if name and Path(name).is_dir():
+        return Path(name)
+    try:
+        cached = try_to_load_from_cache(name, _CONFIG_FILE)
+    except ValueError:  # a folder that is gone, which is no name on the hub either
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
 def load_classifier(name: str | os.PathLike[str]) -> Any:
     """Load a text encoder in float32 with a head of one logit, which is new if it had none."""
     with loading("model", name):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gzip
 import hashlib
+import io
 import json
 import math
 import os
@@ -14,7 +15,7 @@ from typing import Any, TypeAlias
 
 from safetensors import SafetensorError
 
-from normkit._files import replacing_folder
+from normkit._files import replacing_folder, write_atomically
 from normkit.errors import FileError
 
 Document: TypeAlias = dict[str, Any]
@@ -84,13 +85,16 @@ class Format:
         """
         with replacing_folder(Path(folder), self._listed_files(Path(folder))) as staging:
             yield staging
-            document = {"format_version": self.version, **manifest}
             if self.lists_files:
-                document["files"] = sorted(path.name for path in staging.iterdir())
-            if self.checksum:
-                document["sha256"] = self.checksum(document, staging)
-            text = json.dumps(document, indent=self.indent)
-            (staging / self.name).write_text(text + "\n", "utf-8")
+                manifest = manifest | {"files": sorted(path.name for path in staging.iterdir())}
+            self.add_manifest(staging, manifest)
+
+    def add_manifest(self, folder: Path, manifest: Document) -> None:
+        """Describe a folder that is already filled."""
+        document = {"format_version": self.version, **manifest}
+        if self.checksum:
+            document["sha256"] = self.checksum(document, folder)
+        write_atomically(folder / self.name, json.dumps(document, indent=self.indent) + "\n")
 
     @contextlib.contextmanager
     def reporting_damage(self, source: object) -> Iterator[None]:
@@ -103,7 +107,7 @@ class Format:
                 f"{source} is damaged ({cause}), or was not written by {self.writer}. {self.advice}"
             ) from error
         except OSError as error:
-            name, cause = error.filename or source, error.strerror or error
+            name, cause = error.filename or source, error.strerror or str(error)
             raise FileError(f"Cannot read {name}: {cause}. {self.advice}") from error
 
     def _locate(self, path: Path) -> Path:
@@ -118,7 +122,8 @@ class Format:
     def _parse(self, file: Path) -> Any:
         content = bytearray()
         with file.open("rb") as stored:
-            stream = gzip.open(stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored  # noqa: SIM115
+            is_packed = stored.peek(2)[:2] == b"\x1f\x8b"
+            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=stored) if is_packed else stored
             while chunk := stream.read(1 << 22):
                 content += chunk
                 if len(content) > self.limit:

@@ -17,6 +17,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import normkit
 from normkit import NormkitError
+from normkit._checkpoints.stock import without_records
 
 
 class BatchNormAct(nn.BatchNorm2d):
@@ -208,7 +209,8 @@ def test_running_statistics_and_momentum_are_carried():
     original = copy.deepcopy(model)
     assert "same function" in normkit.swap(model, "batchnorm").notes[0]
     assert torch.equal(model(x), original(x))
-    torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    state = without_records(model.state_dict())
+    torch.testing.assert_close(state, original.state_dict(), rtol=0, atol=0)
 
 
 def test_groups_that_the_user_chooses_must_divide():

@@ -11,6 +11,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 import normkit
+from normkit._checkpoints.stock import without_records
 
 
 def folded(model, *shape):
@@ -200,7 +201,7 @@ def test_a_removed_norm_keeps_a_weight_for_parents_to_read():
 
     model = Wired(wiring, norm=nn.BatchNorm1d(6), a=nn.Linear(6, 6, bias=False))
     assert "normkit.save" in str(folded(model, 6))
-    assert list(model.state_dict()) == ["a.weight", "a.bias"]
+    assert list(without_records(model.state_dict())) == ["a.weight", "a.bias"]
     assert model.double()(torch.randn(2, 6, dtype=torch.float64)).dtype == torch.float64
 
 

@@ -16,6 +16,7 @@ from torch import nn
 import normkit
 from normkit import NormkitError
 from normkit._hf import example_for
+from normkit.cli.task import load_task
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "model-v1"
 
@@ -84,7 +85,7 @@ def test_a_head_that_only_the_configuration_ties_stays_apart(tmp_path):
     with pytest.raises(NormkitError, match="needs decoder_input_ids"):
         normkit.fold(model, ids())
     example = {"input_ids": ids(), "decoder_input_ids": ids()}
-    assert "decoder.final_layer_norm" in normkit.fold(model, example).changed
+    assert "decoder.final_layer_norm" in normkit.fold(model, example, keep_features=False).changed
     normkit.save(model, tmp_path)
     loaded = normkit.load(tmp_path)
     assert torch.equal(loaded(**example).logits, model(**example).logits)
@@ -134,8 +135,9 @@ def test_a_layer_put_in_by_hand_is_not_silently_lost(tmp_path):
         normkit.load(tmp_path, nn.Sequential(nn.LayerNorm(4)))
 
 
-def test_format_version_one_opens_whole():
-    model = normkit.load(SAMPLE, PreLN(bias=False).eval())
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_opens_whole(version):
+    model = normkit.load(SAMPLE.with_name(f"model-v{version}"), PreLN(bias=False).eval())
     expected = json.loads((SAMPLE.parent / "model-v1-output.json").read_text())
     assert_near(model(torch.tensor(expected["ids"])), torch.tensor(expected["logits"]), 1e-5)
 
@@ -151,7 +153,7 @@ def rewrite_file(name, change):
         (rewrite_file("normkit.safetensors", lambda data: data[:-1] + b"!"), "checksum"),
         (rewrite_file("normkit.json", lambda data: data[:99]), "damaged"),
         (
-            rewrite_file("normkit.json", lambda d: d.replace(b'version": 1', b'version": 2')),
+            rewrite_file("normkit.json", lambda d: d.replace(b'version": 1', b'version": 9')),
             "Upgrade",
         ),
         (rewrite_file("normkit.json", lambda d: d.replace(b'"centre"', b'"os.system"')), "damaged"),
@@ -198,6 +200,39 @@ def test_saving_is_whole_or_not_at_all(tmp_path):
     assert torch.equal(normkit.load(folder, PreLN()).head.weight, second.head.weight)
     assert (folder / "notes.txt").read_text() == "mine"
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_tokenizer_is_saved_whatever_its_files_are_called(checkpoint, tmp_path):
+    templates = {"default": "{{ 1 }}", "tools": "{{ 2 }}"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, chat_template=templates)
+    tokenizer.add_tokens(["layer", "batch", "group"])
+    tokenizer.save_pretrained(checkpoint)
+    for name in "spm.model", "preprocessor_config.json", "notes.txt":
+        (checkpoint / name).write_text("{}")
+    normkit.save(transformers.GPT2LMHeadModel.from_pretrained(checkpoint), out := tmp_path / "out")
+    saved = transformers.AutoTokenizer.from_pretrained(out)
+    assert (saved.get_vocab(), saved.chat_template) == (tokenizer.get_vocab(), templates)
+    names = {path.name for path in out.iterdir()}
+    assert {"spm.model", "preprocessor_config.json", "notes.txt"} - names == {"notes.txt"}
+
+
+@pytest.mark.slow
+def test_convert_takes_a_task(command, tmp_path):
+    (tmp_path / "to_convert.py").write_text(
+        "import normkit, torch\n"
+        "from support.rewrite import PreLN, ids, ready\n"
+        "data = [[ids(), ids()] for _ in range(3)]\n"
+        "task = normkit.Task(model=lambda: ready(PreLN()), train=data, validation=data,\n"
+        "    inputs=lambda batch: batch[0], loss=lambda output, batch: output.mean())\n"
+    )
+    status, printed, _ = command("convert --task to_convert.py:task --to-rmsnorm --fold -o out")
+    assert (status, "normkit.load('out', task.build())" in printed) == (0, True)
+    task, x = load_task("to_convert.py"), ids()
+    loaded = normkit.load(tmp_path / "out", task.build())
+    assert {site.kind for site in normkit.find(loaded)} == {"rmsnorm"}
+    assert_near(loaded(x), task.build(seed=0)(x), 1e-5)
+    for arguments in "", "stock --task to_convert.py":
+        assert "either a model" in command(f"convert {arguments} --fold -o other")[2]
 
 
 def test_convert(command, checkpoint, tmp_path):

@@ -9,6 +9,7 @@ from support.rewrite import WIDTH, Block, PreLN, Wired, ids, ready, snapshot
 from torch import nn
 
 import normkit
+from normkit._checkpoints.recipe import recipe
 from normkit.lab import GPT
 
 
@@ -17,7 +18,7 @@ def kinds(model):
 
 
 def run_time_centrings(model):
-    return sum(note["edit"] == "centre" for note in normkit.rewrite.edits.recipe(model))
+    return sum(note["edit"] == "centre" for note in recipe(model))
 
 
 @pytest.mark.parametrize(

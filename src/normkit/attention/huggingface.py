@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._checkpoints.state_dicts import check_loads
+from normkit._checkpoints.stock import guard_stock_saves
 from normkit._extras import require
+from normkit._model.undo import Journal
 from normkit.attention.call import boolean_mask
 from normkit.attention.core import Function, keyword_only
 from normkit.attention.multihead import lookup
@@ -84,6 +87,7 @@ def register_with_transformers(name: str, **options: float | bool) -> str:
     # Without a mask function of its name, transformers would pass no mask at all.
     AttentionMaskInterface.register(label, _make_mask)
     _install_checks()
+    guard_stock_saves()
     return label
 
 
@@ -113,6 +117,7 @@ def _check_class(model: Any, requested_attention: Any, *args: Any, **kwargs: Any
         if not model._can_set_attn_implementation():
             raise _not_replaceable(model)
         _supports_sdpa[type(model.config)] = model._supports_sdpa
+        check_loads(Journal(), model)  # an adapter that was trained with ours asks for this
 
 
 def _check_new_model(model: Any) -> None:

@@ -67,7 +67,7 @@ def diagnose(
     from normkit import _hf, diagnostics
     from normkit.diagnostics import report, samples
     from normkit.report import terminal
-    from normkit.rewrite import serialization
+    from normkit.rewrite import loading
 
     content = samples.load_text(text, encoding) if text else None
     paths = samples.list_images(images) if images else None
@@ -85,7 +85,7 @@ def diagnose(
             )
     else:
         with _hf.without_progress_bars(quiet):
-            network = serialization.load_any(str(model), trust_remote_code=trust_remote_code)
+            network = loading.load_any(str(model), trust_remote_code=trust_remote_code)
         network = network.float() if float32 else network
         limits = samples.Limits(length, batch_size, batches)
         sample = samples.batches_for(network, content, paths, limits, labels=loss)

@@ -33,7 +33,6 @@ def option(description: str, panel: str | None, metavar: str | None = None, *nam
     return typer.Option(*names, help=description, rich_help_panel=panel, metavar=metavar)
 
 
-Model = Annotated[str, typer.Argument(help="A hub name, or a model's folder.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
 ]

@@ -5,8 +5,9 @@ from normkit._model.detect.sites import Site, Sites, find
 from normkit.rewrite.accelerate import accelerate
 from normkit.rewrite.changes import Changes
 from normkit.rewrite.fold import fold
+from normkit.rewrite.loading import load
 from normkit.rewrite.placements import add_branch_norms, scale_by_depth
-from normkit.rewrite.serialization import load, save
+from normkit.rewrite.serialization import save
 from normkit.rewrite.swap import swap
 from normkit.rewrite.to_rmsnorm import to_rmsnorm
 

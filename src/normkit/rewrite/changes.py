@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from normkit._checkpoints.state_dicts import recording
 from normkit._model.inputs import Example, relative_error, summarize
 from normkit._model.undo import Journal, WeightsWatch
 from normkit.errors import RewriteError
@@ -106,7 +107,12 @@ def transaction(
     With ``until_trained``, the changes can be undone only while the weights stay as they are.
     """
     changes = Changes()
-    with changes._journal.undone_on_failure(), torch.inference_mode(False), torch.no_grad():
+    with (
+        changes._journal.undone_on_failure(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        recording(changes._journal, model),
+    ):
         yield changes, changes._journal
     if changes._journal:
         changes._weights = WeightsWatch(model) if until_trained else None

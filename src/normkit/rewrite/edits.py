@@ -6,7 +6,7 @@ as the recipe, and ``load`` replays them on a fresh model before it fills in the
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit import catalog
+from normkit._checkpoints.recipe import NOTES
+from normkit._checkpoints.recipe import notes as notes
 from normkit._model.detect.probing import probe
 from normkit._model.detect.sites import Folded
 from normkit._model.detect.spec import NormSpec
@@ -24,12 +26,7 @@ from normkit.rewrite import hooks, targets
 from normkit.rewrite.accelerated import accelerated_class, probed_settings
 from normkit.rewrite.activations import is_activation, own_activation
 
-_NOTES = "_normkit_edits"
 _CALL_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_"))]
-
-
-def notes(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return vars(module).get(_NOTES, ())
 
 
 def typical_tensor(module: nn.Module, model: nn.Module) -> Tensor:
@@ -38,21 +35,13 @@ def typical_tensor(module: nn.Module, model: nn.Module) -> Tensor:
     return next((t for t in tensors if t.is_floating_point() and t.dim()), torch.empty(0))
 
 
-def recipe(model: nn.Module) -> Iterator[dict[str, Any]]:
-    for name, module in model.named_modules():
-        for note in notes(module):
-            if isinstance(note.get("method"), type):
-                note = note | {"method": targets.stored_name(note["method"])}
-            yield {"name": name, **note}
-
-
 def replay(journal: Journal, model: nn.Module, note: Mapping[str, Any]) -> None:
     arguments = {key: value for key, value in note.items() if key != "edit"}
     _EDITS[note["edit"]](journal, model, **arguments)
 
 
 def _note(journal: Journal, module: nn.Module, edit: str, **arguments: Any) -> None:
-    journal.set(module, _NOTES, (*notes(module), {"edit": edit, **arguments}))
+    journal.set(module, NOTES, (*notes(module), {"edit": edit, **arguments}))
 
 
 def _subclass(
@@ -195,7 +184,7 @@ def _inherit(journal: Journal, old: nn.Module, new: nn.Module) -> None:
         plain = isinstance(value, int | float | str | tuple) and not key.startswith("_")
         if plain and key != "eps" and not hasattr(new, key):
             setattr(new, key, value)
-    vars(new)[_NOTES] = notes(old)
+    vars(new)[NOTES] = notes(old)
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -22,7 +22,9 @@ from normkit.nn.vision.base import ChannelsFirst
 from normkit.rewrite import activations, edits, targets
 from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_dtype, transaction
 
-SAVE_NOTE = "Store it with normkit.save: a stock loader would rebuild the original layers."
+SAVE_NOTE = (
+    "Stock loaders lack these layers: store it with normkit.save, and open it with normkit.load."
+)
 _LAYER_AND_RMS = ("layernorm", "rmsnorm", "torch.nn.LayerNorm", "torch.nn.RMSNorm")
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import catalog
+from normkit._checkpoints.state_dicts import remember_means
 from normkit._model.detect.sites import Site
 from normkit._model.select import Where, select
 from normkit._model.trace.graph import Blocked
@@ -88,7 +89,10 @@ def _centre_weights(
         if always:
             edits.keep_centred(journal, traced.model, *place, weight.axis)
         else:
-            journal.set_values(weight.parameter, _centred(weight))
+            centred, module = _centred(weight), traced.model.get_submodule(place[0])
+            scaled = weight.scale is not None
+            remember_means(journal, module, place[1], centred, weight.axis, scaled=scaled)
+            journal.set_values(weight.parameter, centred)
 
 
 def _centred(weight: centring.Weight) -> Tensor:

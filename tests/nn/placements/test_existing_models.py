@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import normkit
+from normkit._checkpoints.stock import without_records
 from normkit.rewrite import add_branch_norms, scale_by_depth
 
 SHAPE = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3}
@@ -36,7 +37,7 @@ def test_scaling_equals_smaller_gains_and_changes_no_parameter(llama, tokens):
     assert (len(changes.changed), list(changes.skipped)) == (6, ["model.norm"])
     assert not scale_by_depth(llama, where=NORMS).changed
     assert_near(llama(tokens).logits, expected(tokens).logits)
-    torch.testing.assert_close(llama.state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close(without_records(llama.state_dict()), state, rtol=0, atol=0)
 
 
 def test_branch_norms_make_a_peri_ln_model(llama, tokens):

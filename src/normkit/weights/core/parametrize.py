@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit._checkpoints.stock import guard_stock_saves
 from normkit._model.select import Where
 from normkit._options import check_bool
 from normkit.errors import OptionError
@@ -60,6 +61,7 @@ def install(
             parametrize.register_parametrization(layer, key, nn.Identity(), unsafe=True)
             layer.parametrizations[key] = steps  # one for all holders, so that ties hold
             _keep_resetting(layer)
+    guard_stock_saves()
     return model
 
 
