@@ -42,7 +42,7 @@ def test_the_catalogue_agrees_with_the_records():
 LIMITS = {
     "Images for": "lab.data.images: MAX_BYTES",
     "Settings of": "lab.config: _LARGEST",
-    "Text for `diagnose`": "diagnostics.samples.text: MAX_TEXT_BYTES",
+    "Text for `diagnose`": "diagnostics.samples: MAX_TEXT_BYTES",
     "A shape": "lab.bench.runner: _MOST_VALUES",
     "An EvoNorm graph": "nn.vision.evonorm_graph: MAX_NODES",
     "Checkpointed": "nn.core.passes: MOST_OPEN",
@@ -51,7 +51,7 @@ LIMITS = {
     "gzip": "tables.limits: _UNPACKED_RATIO _UNPACKED_BYTES",
     "xlsx": "tables.limits: XLSX_ROWS XLSX_CELL_CHARACTERS",
     "A term": "terms.inputs: MAX_TEXT MAX_CONTEXT",
-    "Matches": "terms.link_file: MOST_MATCHES",
+    "Matches": "terms.link_file: MAX_MATCHES",
     "A table's": "text.values.cells: LONGEST_VALUE; text.values.decimals: LARGEST_EXPONENT",
     "A lexicon's, ": "text.rules_file: MOST_BYTES",
     "A pipeline": "text.pipeline_file: MOST_STEPS",
