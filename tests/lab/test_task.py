@@ -128,7 +128,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k == "workers")) for k in LOADERS]
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "a function")) for k in LOADERS]
 )
 def test_any_loader_gives_all_variants_the_same_batches_and_resumes(kind, own_catalogue, tmp_path):
     class Drawing(nn.LayerNorm):
