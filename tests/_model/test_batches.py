@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import normkit
@@ -55,7 +56,11 @@ def rows(count=5, width=4):
         (Text(), lambda: [ids(), padding()], 1),
         (Text(), lambda: (ids(), padding()), 1),
         (Text(), lambda: [ids(), padding(), torch.tensor([0, 1, 1])], 1),
+        (Text(), lambda: [ids(), padding(), ids()], 1),
         (Text(), shifted, 1),
+        (Text(), lambda: [ids(), ids().masked_fill(padding() == 0, -100)], 1),
+        (nn.Upsample(scale_factor=2), lambda: [torch.rand(2, 3, 4, 4), torch.rand(2, 3, 8, 8)], 1),
+        (nn.Upsample(scale_factor=2), lambda: [torch.rand(2, 3, 4, 4), torch.rand(2, 3, 6, 6)], 2),
         (Text(), lambda: [{"ids": ids()}, {"ids": ids(), "attention_mask": padding()}], 2),
         (Text(), lambda: [ids(), {"ids": ids()}], 2),
         (Pair(), lambda: (rows(), rows()), 1),
@@ -103,9 +108,9 @@ def test_padding_stays_out_of_statistics_however_its_mask_comes(form):
     torch.testing.assert_close(model.norm.running_mean, model.table(x)[padding() == 1].mean(0))
 
 
-def test_each_structure_in_a_list_is_an_example_and_a_stream_gives_one():
-    calls = [{"x": rows()}, {"x": rows(2)}, {"x": rows(), "flag": True}]
-    assert [len(call.kwargs) for call in examples(Conditioned(), calls)] == [1, 2]
+def test_a_list_gives_some_examples_of_each_structure_and_a_stream_gives_one():
+    calls = [*({"x": rows()} for _ in range(10)), {"x": rows(), "flag": True}]
+    assert [len(call.kwargs) for call in examples(Conditioned(), calls)] == [1] * 8 + [2]
     assert len(examples(Conditioned(), iter(rows, None))) == 1
 
 
@@ -115,3 +120,30 @@ def test_batches_that_cannot_be_joined_are_refused(monkeypatch):
     monkeypatch.setattr(module, "MAX_JOINED_BYTES", 1000)
     with pytest.raises(normkit.NormkitError, match="a few of them"):
         joined(Text(), iter(ids, None))
+
+
+def language_model(name):
+    sizes = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(decoder_start_token_id=0, **sizes)).eval()
+
+
+@pytest.mark.parametrize(
+    "name", ["GPT2LMHeadModel", "BertForMaskedLM", "T5ForConditionalGeneration"]
+)
+def test_a_loaders_mask_and_labels_reach_the_arguments_of_those_names(name):
+    model, x, mask, labels = language_model(name), ids(), padding(), ids()
+    expected = model(x, attention_mask=mask, labels=labels)
+    call = Example.of(model, [x, mask, labels], targets=True)
+    assert torch.equal(call.run(model)[0], expected.loss)
+    for batch in ([x, mask, labels], [x, torch.zeros_like(x), mask, labels]):
+        call = Example.of(model, batch)
+        assert torch.equal(call.padding(model), mask.bool())
+        assert torch.equal(model(*call.args, **call.kwargs).logits, expected.logits)
+
+
+def test_a_causal_mask_does_not_stand_in_for_the_padding_of_a_square_batch():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    padded, causal = padding().repeat(2, 1) == 0, torch.ones(6, 6).triu(1).bool()
+    batch = {"src": torch.randn(6, 6, 4), "src_key_padding_mask": padded, "mask": causal}
+    assert torch.equal(Example.of(model, batch).padding(model), ~padded)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import assert_near
 from support.mps import imitated_mps
-from support.rewrite import WIDTH, Block, PreLN, ids, ready, snapshot
+from support.rewrite import WIDTH, Block, PreLN, Wired, ids, ready, snapshot
 from torch import nn
 
 import normkit
@@ -197,6 +197,14 @@ def test_undo_is_refused_once_the_weights_have_changed(rewrite):
     assert torch.equal(model(x), expected)
 
 
+def test_undo_is_refused_once_a_layer_has_been_wrapped():
+    model = ready(PreLN())
+    changes = normkit.fold(model, ids())
+    model.blocks[0].up = nn.Sequential(nn.Linear(WIDTH, WIDTH), model.blocks[0].up)
+    with pytest.raises(normkit.NormkitError, match=r"blocks\.0\.up"):
+        changes.undo()
+
+
 @pytest.mark.parametrize(
     "keep", [lambda n: [n], lambda n: {"a": (n,)}, lambda n: lambda x: n(x), functools.partial]
 )
@@ -274,3 +282,76 @@ def test_rounding_is_told_from_error(fault):
         assert changes.max_error > 1e-4
         assert "in float64" in changes.notes[-1]
     assert hasattr(model.norm, "running_mean") == bool(fault)
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda model: model.blocks.pop(0),
+        lambda model: setattr(model, "blocks", model.blocks[1:]),
+        lambda model: model.blocks.__setitem__(0, nn.Identity()),
+    ],
+)
+def test_a_model_that_lost_its_centring_refuses_to_run(remove):
+    model, x = ready(PreLN()), ids()
+    original = copy.deepcopy(model)
+    normkit.to_rmsnorm(model, x)
+    del model.blocks[1], original.blocks[1]
+    assert_near(model(x), original(x), 1e-4)
+    remove(model)
+    with pytest.raises(normkit.NormkitError, match="centred the stream"):
+        model(x)
+
+
+@pytest.mark.slow
+def test_a_converted_model_compiles_and_exports():
+    model, x = ready(PreLN()), ids()
+    expected = model(x)
+    normkit.to_rmsnorm(model, x)
+    assert_near(torch.compile(model, backend="eager", fullgraph=True)(x), expected, 1e-4)
+    assert_near(torch.export.export(model, (x,)).module()(x), expected, 1e-4)
+
+
+def test_a_norm_that_only_lends_its_weights_is_not_swapped():
+    def fused(model, x):
+        x = x.to(model.idle.weight.dtype)
+        return model.called(nn.functional.rms_norm(x, (8,), model.lent.weight))
+
+    model = Wired(fused, lent=nn.RMSNorm(8), called=nn.RMSNorm(8), idle=nn.RMSNorm(8))
+    changes = normkit.swap(model, "dyt", torch.randn(2, 8))
+    assert changes.changed == ["called", "idle"]
+    assert "without calling it" in changes.skipped["lent"]
+
+
+def test_a_later_example_shows_a_path_that_its_values_choose():
+    def branching(model, x):
+        y = model.norm(x)
+        return model.linear(y) if x.mean() > 0 else y
+
+    model = ready(Wired(branching, norm=nn.LayerNorm(8), linear=nn.Linear(8, 8)))
+    x = torch.rand(2, 8)
+    expected = model(-x)
+    normkit.fold(model, [x, -x], keep_features=False)
+    assert_near(model(-x), expected, 1e-6)
+
+
+def test_a_backward_hook_on_an_evonorm_does_not_bring_its_activation_back():
+    def block(model, x):
+        return model.relu(model.relu(model.norm(x)) - x)
+
+    model, x = Wired(block, norm=nn.BatchNorm2d(8), relu=nn.ReLU()), torch.randn(2, 8, 3, 3)
+    assert normkit.swap(model, "evonorm_s0", x).changed
+    expected = model(x.requires_grad_())
+    model.norm.register_full_backward_hook(lambda *_: None)
+    assert torch.equal(model(x), expected)
+
+
+def test_depth_is_not_guessed_for_a_model_in_stages():
+    stages = (nn.Sequential(nn.Sequential(nn.RMSNorm(width))) for width in (8, 16))
+    with pytest.raises(normkit.NormkitError, match="depth="):
+        normkit.rewrite.scale_by_depth(nn.Sequential(*stages), where="rmsnorm")
+
+
+def test_a_quantized_layer_is_refused_where_torch_would_not_call_it():
+    with pytest.raises(normkit.NormkitError, match="round nothing"):
+        nn.MultiheadAttention(128, 2).out_proj = normkit.quantization.QuESTLinear(128, 128)

@@ -13,13 +13,22 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.data import Dataset
 
-from normkit._model.inputs import LABELS, DataError, Example, Signature, relative_error, tensors_in
-from normkit._model.masks import is_binary, is_mask_name, looks_like_padding
+from normkit._model.inputs import (
+    LABELS,
+    DataError,
+    Example,
+    Signature,
+    is_encoder_decoder,
+    relative_error,
+    tensors_in,
+)
+from normkit._model.masks import IGNORED_LABEL, is_binary, is_mask_name, looks_like_padding
 from normkit._model.state import evaluating
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 
 MAX_JOINED_BYTES = 1 << 28
+MAX_LIKE_EXAMPLES = 8
 
 
 def as_batches(
@@ -52,17 +61,18 @@ def batches(model: nn.Module, data: Any) -> tuple[Example, Iterator[Example]]:
 
 
 def examples(model: nn.Module, data: Any) -> list[Example]:
-    """Return calls that show what the model computes, where the values do not matter.
+    """Return calls that show what the model computes.
 
-    A list or tuple gives its first batch of each structure. A stream, which may have no end, gives
-    its first batch.
+    A list or tuple gives its first few batches of each structure, as values too may choose a path.
+    A stream, which may have no end, gives its first batch.
     """
-    given = as_batches(model, data, one_expected=True)
+    # A target that is taken for an example does no harm, but an example that is dropped may.
+    given = as_batches(model, data, one_expected=isinstance(data, tuple))
     first, calls = _peek(_calls(model, given))
-    kinds: dict[str, Example] = {}
+    kinds: dict[str, list[Example]] = {}
     for call in calls if isinstance(given, list | tuple) else [first]:
-        kinds.setdefault(_structure((call.args, dict(call.kwargs))), call)
-    return list(kinds.values())
+        kinds.setdefault(_structure((call.args, dict(call.kwargs))), []).append(call)
+    return [call for alike in kinds.values() for call in alike[:MAX_LIKE_EXAMPLES]]
 
 
 def optional_examples(model: nn.Module, data: Any) -> list[Example] | None:
@@ -111,8 +121,7 @@ def _peek(calls: Iterator[Example]) -> tuple[Example, Iterator[Example]]:
 
 def _unlabelled(model: nn.Module, batch: Any) -> Any:
     """Statistics need no labels, unless the model makes its decoder's input from them."""
-    two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if isinstance(batch, Mapping) and not two_inputs:
+    if isinstance(batch, Mapping) and not is_encoder_decoder(model):
         return {key: value for key, value in batch.items() if key not in LABELS}
     return batch
 
@@ -144,7 +153,9 @@ def _is_one_batch(
         return True
     if loss and _reads_targets(model, items, loss):
         return True
-    others = [x for i, x in enumerate(rest, 1) if not _belongs_to(first, x, signature.name(i))]
+    if any(_is_mask_of(first, item, signature.name(i)) for i, item in enumerate(rest[:2], 1)):
+        return True
+    others = [item for item in rest if not _is_next_tokens(first, item)]
     alike = [_could_be_batch(model, item, first) for item in others]
     if len(others) < len(rest) or not all(alike):
         # Any other list is batches of which one has a fault, and fails when that one is reached.
@@ -180,6 +191,8 @@ def _could_be_batch(model: nn.Module, item: Any, first: Any) -> bool:
             return True
         if item.dim() < 2:  # labels, although an embedding would take them
             return False
+        if item.dim() > 3 and any(y.shape == item.shape for y in _outputs(model, first) or ()):
+            return False  # an image of the output's size and not the input's is a target
     elif isinstance(item, Mapping | list | tuple) and _structure(item) == _structure(first):
         return True
     return _outputs(model, item) is not None
@@ -194,16 +207,22 @@ def _is_target(model: nn.Module, y: Any, x: Any) -> bool:
     return len(y) == x.size(0) or (x.dim() > 2 and len(y) == x.size(1))  # as with batch_first=False
 
 
-def _belongs_to(x: Any, item: Any, parameter: str) -> bool:
-    """Whether an item is the input's mask, or its next tokens."""
+def _is_mask_of(x: Any, item: Any, parameter: str) -> bool:
+    if not (isinstance(x, Tensor) and isinstance(item, Tensor)) or is_binary(x):
+        return False
+    if not x.is_floating_point() and item.shape == x.shape and looks_like_padding(item):
+        return True
+    return is_mask_name(parameter) and is_binary(item)
+
+
+def _is_next_tokens(x: Any, item: Any) -> bool:
+    """Whether an item is the input shifted by one, or labels that mark its padding."""
     if not (isinstance(x, Tensor) and isinstance(item, Tensor)):
         return False
-    if is_mask_name(parameter) and is_binary(item) and not is_binary(x):
-        return True
     if x.dim() != 2 or x.is_floating_point() or item.shape != x.shape or torch.equal(x, item):
         return False
     is_shifted = x.size(1) > 2 and torch.equal(x[:, 1:], item[:, :-1])
-    return is_shifted or (looks_like_padding(item) and not is_binary(x))
+    return is_shifted or bool((item == IGNORED_LABEL).any() and (x >= 0).all())
 
 
 def _are_slices(items: Sequence[Any]) -> bool:

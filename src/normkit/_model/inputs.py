@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from normkit._model.masks import Padding, is_mask_name, looks_like_padding
+from normkit._model.masks import Padding, is_binary, is_mask_name, looks_like_padding
 from normkit._model.state import evaluating
 from normkit.errors import InputError, RewriteError
 
@@ -46,6 +46,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrapped(compiled)
 
 
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """Whether it is one of transformers' that can make its decoder's input from the labels."""
+    return getattr(getattr(unwrapped(model), "config", None), "is_encoder_decoder", False)
+
+
 class Signature:
     """What a model's ``forward`` takes.
 
@@ -74,13 +79,16 @@ class Signature:
     def mask_at(self, index: int) -> bool:
         return is_mask_name(self.name(index))
 
-    def arguments(self, items: Sequence[Any], *, targets: bool) -> tuple[Any, ...]:
+    def arguments(
+        self, items: Sequence[Any], *, targets: bool
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return those of a loader's ``[x, ..., y]`` that are meant for the model."""
-        count = self.required
-        while count < len(items) and self.accepts(count + 1):
+        count, named = self.required, self._mask_and_labels(items)
+        end = min(named.values(), default=len(items))
+        while count < end and self.accepts(count + 1):
             item = items[count]
             if self.mask_at(count):
-                fits = isinstance(item, Tensor) and item.dim() > 1
+                fits = isinstance(item, Tensor) and item.dim() > 1 and "attention_mask" not in named
                 is_target = count == len(items) - 1 and not targets
                 if not fits or (
                     is_target and item.dtype != torch.bool and not looks_like_padding(item)
@@ -89,13 +97,35 @@ class Signature:
             elif not (targets and self._takes_a_tensor(count)):
                 break
             count += 1
-        return tuple(items[:count])
+        if not (targets or is_encoder_decoder(self.model)):
+            named.pop("labels", None)
+        return tuple(items[:count]), {name: items[index] for name, index in named.items()}
+
+    def _mask_and_labels(self, items: Sequence[Any]) -> dict[str, int]:
+        """Find them in ``[ids, mask, labels]``. Each of transformers' models has its own order."""
+        optional = self._parameters.keys() - map(self.name, range(self.required))
+        if "attention_mask" not in self._parameters or len(items) <= self.required:
+            return {}
+        binary = [
+            index
+            for index, item in enumerate(items[self.required :], self.required)
+            if isinstance(item, Tensor) and item.shape == getattr(items[0], "shape", None)
+            if is_binary(item) and (self.mask_at(index) or looks_like_padding(item))
+        ]
+        named = {}
+        # Token types are zeros and ones too, but begin with zeros.
+        mask = max(binary, key=lambda index: int(items[index][..., 0].sum()), default=None)
+        is_next = mask == self.required and self.mask_at(self.required)
+        if mask is not None and "attention_mask" in optional and not is_next:
+            named["attention_mask"] = mask
+        if "labels" in optional and mask != len(items) - 1 and isinstance(items[-1], Tensor):
+            named["labels"] = len(items) - 1
+        return named
 
     def keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Leave out the keys that are meant for something else, such as a loss."""
-        if inspect.Parameter.VAR_KEYWORD in self._kinds or batch.keys().isdisjoint(
-            self._parameters
-        ):
+        takes_any = inspect.Parameter.VAR_KEYWORD in self._kinds
+        if takes_any or self._parameters.keys().isdisjoint(batch):
             return dict(batch)
         # What may be a misspelt argument stays, for the model to refuse.
         unfilled = self._parameters.keys() - batch.keys()
@@ -127,7 +157,7 @@ class Example:
 
         A tensor is the one argument, a dict is keyword arguments, and a tuple that the model has
         room for is the arguments. Of a list, as a loader collates it, or of a longer tuple, the
-        model gets the arguments that it requires and any mask that follows them.
+        model gets the arguments that it requires and any mask.
 
         Args:
             model: The model that will be called.
@@ -143,8 +173,10 @@ class Example:
         if isinstance(batch, list) or (
             isinstance(batch, tuple) and not signature.accepts(len(batch))
         ):
-            batch = signature.arguments(batch, targets=targets)
-            batch = batch[0] if len(batch) == 1 and isinstance(batch[0], Mapping) else batch
+            args, kwargs = signature.arguments(batch, targets=targets)
+            if len(args) != 1 or not isinstance(args[0], Mapping):
+                return cls(args, kwargs)._on_device_of(model)
+            batch = {**args[0], **kwargs}
         if isinstance(batch, Mapping):
             return cls((), signature.keywords(batch))._on_device_of(model)
         return cls(tuple(batch) if isinstance(batch, tuple) else (batch,), {})._on_device_of(model)
@@ -196,8 +228,8 @@ class Example:
             raise
         except Exception as error:
             wanted = _FORMS
-            two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-            if two_inputs and not any(name.startswith("decoder_") for name in self.kwargs):
+            has_decoder_input = any(name.startswith("decoder_") for name in self.kwargs)
+            if is_encoder_decoder(model) and not has_decoder_input:
                 wanted += "; an encoder-decoder needs decoder_input_ids too"
             raise DataError(
                 f"The model fails on the example ({summarize(error)}). Give {wanted}. "

@@ -15,7 +15,7 @@ _WANTED = "A mask is True or 1 at real tokens, and False or 0 at padding"
 _MASKS = re.compile(r"(\w+_)?(attention|padding)_mask|mask")
 _DECODER = re.compile(r"decoder_|tgt|labels$")
 _OTHER_STREAM = re.compile(r"encoder_|memory_|cross_|global_")  # masks of keys from elsewhere
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 def is_mask_name(name: str) -> bool:
@@ -47,7 +47,8 @@ class Padding:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self.unmatched = tensors, False
         self.masks: dict[bool, Tensor] = {}
-        for name, mask in tensors.items():
+        # A bare "mask" goes first and so gives way: in torch's encoder it is over pairs of tokens.
+        for name, mask in sorted(tensors.items(), key=lambda item: item[0] != "mask"):
             if _MASKS.fullmatch(name) and not _OTHER_STREAM.match(name):
                 decoder = bool(_DECODER.match(name))
                 if mask.dim() == 2 and self._inputs_of(mask, decoder):
@@ -57,7 +58,7 @@ class Padding:
         # An encoder-decoder model makes its decoder's input from the labels.
         labels = tensors.get("labels")
         if labels is not None and labels.dim() == 2 and not labels.is_floating_point():
-            self.masks.setdefault(True, labels != _IGNORED_LABEL)
+            self.masks.setdefault(True, labels != IGNORED_LABEL)
 
     def of(self, origins: frozenset[str]) -> Tensor | None:
         """Return the mask of a tensor that depends on these inputs, if there is padding in it."""

@@ -156,16 +156,6 @@ def skip_reason(site: Site) -> str:
     return obstruction(site.module)
 
 
-def held_elsewhere(site: Site) -> str:
-    """Say why a new layer in this site's place would not be the one that runs, if so."""
-    if site.also_held_by is None:
-        return ""
-    return (
-        f"{site.also_held_by or 'the model'!r} also keeps it in a plain list, dict or closure, "
-        "which would go on calling it; use nn.ModuleList or nn.ModuleDict"
-    )
-
-
 def obstruction(module: nn.Module) -> str:
     """Say why this module's weights cannot be edited or moved, if they cannot."""
     if hasattr(module, "_hf_hook"):

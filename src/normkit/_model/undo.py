@@ -126,10 +126,12 @@ class WeightsWatch:
         self._then = {name: (_checksum(p), _sample(p)) for name, p in self._parameters().items()}
 
     def first_changed(self) -> str:
-        """Name a parameter that has changed, if any has."""
+        """Name a parameter that has changed, come or gone, if any has."""
         now = self._parameters()
-        for name in self._then.keys() & now.keys():
-            (checksum, sample), parameter = self._then[name], now[name]
+        if renamed := self._then.keys() ^ now.keys():  # as under an adapter or a parametrization
+            return min(renamed)
+        for name, parameter in now.items():
+            checksum, sample = self._then[name]
             if parameter.dtype == sample.dtype:
                 is_same = _checksum(parameter) == checksum
             else:

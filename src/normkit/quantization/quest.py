@@ -149,3 +149,15 @@ class QuESTLinear(nn.Linear):
     def extra_repr(self) -> str:
         options = (f"{name}={getattr(self, name)!r}" for name in ("bits", "block_size", "operands"))
         return ", ".join([super().extra_repr(), *options])
+
+
+def _refuse_as_out_proj(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, nn.MultiheadAttention) and isinstance(child, QuESTLinear):
+        raise OptionError(
+            "nn.MultiheadAttention reads the weight of its out_proj and never calls it, so a "
+            "QuESTLinear there would round nothing. Leave that layer as it is, or use "
+            "normkit.attention.MultiHeadAttention."
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_as_out_proj)

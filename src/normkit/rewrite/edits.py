@@ -237,7 +237,18 @@ def centre(
             journal.set(module, "_normkit_centres", (*earlier, hook))
             if not earlier:
                 _subclass(journal, module, hooks.centring_class)
+    if name:
+        journal.set(module, hooks.CENTRES, True)
+        _require_centring(journal, model, name)
     _note(journal, module, "centre", argument=argument, axis=axis, drop=drop)
+
+
+def _require_centring(journal: Journal, model: nn.Module, name: str) -> None:
+    """Guard from above the list of blocks, which users slice, or else from the module's parent."""
+    path = name.split(".")
+    numbered = [index for index, key in enumerate(path) if key.isdecimal()]
+    *holder, child = path[: numbered[-1] if numbered else None] or [""]
+    journal.hook(model.get_submodule(".".join(holder)), hooks.RequireCentring(child), pre=True)
 
 
 def keep_centred(journal: Journal, model: nn.Module, name: str, tensor: str, axis: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normkit._model.detect.sites import Folded
 from normkit._model.detect.spec import apply_tail
 from normkit._model.hooks import sole_input
-from normkit.errors import InputError
+from normkit.errors import InputError, RewriteError
 
 
 def input_only(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -81,9 +81,11 @@ class SharedActivation(nn.Module):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        # The view has no mark, so a sum that is made in place on it is activated as before.
-        if getattr(input, "_normkit_activated", False):
-            return input.view_as(input)
+        # A full backward hook hands on a view of the marked tensor.
+        grad_fn = None if torch.compiler.is_compiling() else input.grad_fn
+        is_hooked = type(grad_fn).__name__ == "BackwardHookFunctionBackward"
+        if getattr(input._base if is_hooked else input, "_normkit_activated", False):
+            return input.view_as(input)  # unmarked, so a sum made in place on it is activated
         return self.activation(input)
 
 
@@ -110,6 +112,25 @@ class Centre:
 
     def of_output(self, module: nn.Module, args: Any, y: Tensor) -> Tensor:
         return self.centred(y)
+
+
+CENTRES = "centres_the_stream"  # an attribute, which a layer that takes the module's place inherits
+
+
+@dataclass(frozen=True)
+class RequireCentring:
+    """Pre-hook: refuse to run once the module in ``child`` that centres the stream is gone."""
+
+    child: str
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        part = getattr(module, self.child, None) if self.child else module
+        if not (isinstance(part, nn.Module) and any(hasattr(m, CENTRES) for m in part.modules())):
+            raise RewriteError(
+                f"The module in {self.child or 'the model'!r} that centred the stream for "
+                "to_rmsnorm is gone, so the RMSNorms after it would give wrong results. Remove or "
+                "replace blocks first, and convert the model afterwards."
+            )
 
 
 @functools.cache

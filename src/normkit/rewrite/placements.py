@@ -1,6 +1,7 @@
 """Changing where an existing model's norms act: LayerNorm Scaling, and a norm after a branch."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ def scale_by_depth(
     example = optional_examples(model, example)
     found = find(model, example)
     sites, numbers = select(model, found, where), _block_numbers(found)
+    if depth is None:
+        _refuse_stages(sites)
     with transaction(model) as (changes, journal):
         baseline = None if example is None else Baseline(model, example)
         for site in sites:
@@ -141,6 +144,18 @@ def _block_numbers(sites: Sequence[Site]) -> dict[str, int]:
             parent, index = next((a for a in ancestors if len(siblings[a[0]]) > 1), ancestors[0])
             numbers[site.name] = sorted(siblings[parent]).index(index) + 1
     return numbers
+
+
+def _refuse_stages(sites: Sequence[Site]) -> None:
+    """Where the same norm has other widths further on, the outermost numbers count stages."""
+    widths: dict[str, int | None] = {}
+    for site in sites:
+        role, numbers = re.subn(r"(?<![^.])\d+\.", "*.", site.name)
+        if numbers > 1 and widths.setdefault(role, site.dim) != site.dim:
+            raise OptionError(
+                f"The model is built in stages, so the name {site.name!r} does not tell its "
+                "depth. Pass depth=, a function from a site to the number of its block."
+            )
 
 
 def _is_scaled(model: nn.Module, site: Site) -> bool:

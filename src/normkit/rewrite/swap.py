@@ -14,7 +14,7 @@ from normkit._model.detect.sites import Site, find
 from normkit._model.detect.spec import NormSpec, member
 from normkit._model.detect.standin import named_tensors
 from normkit._model.inputs import relative_error
-from normkit._model.select import Where, held_elsewhere, select, skip_reason
+from normkit._model.select import Where, select, skip_reason
 from normkit._model.state import evaluating
 from normkit._model.undo import Journal
 from normkit.errors import OptionError, RewriteError
@@ -154,8 +154,8 @@ def unsuited(site: Site, method: catalog.Method, options: Mapping[str, Any]) -> 
         return f"it is a {method.name} already"
     if further := catalog.lookup(site.kind).further_arguments:
         return f"it is called with {' and '.join(further)}, which {method.name} would ignore"
-    if reason := held_elsewhere(site):
-        return reason
+    if site.bypass:
+        return site.bypass
     if not site.name:
         return "it is the model itself, and has no parent to hold another layer"
     if _shape(site) is None:

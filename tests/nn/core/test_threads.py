@@ -70,3 +70,21 @@ def test_a_mask_around_data_parallel_is_not_lost_in_silence(replicate):
         call = pool.submit(replicate(model)[0], torch.randn(1, 6, DIM))
         with pytest.raises(InputError, match="inside its forward"):
             call.result()
+
+
+def test_an_auxiliary_loss_is_the_mean_of_the_replicas(replicate):
+    model, x = nn.Sequential(nn.Linear(DIM, DIM), nn.LayerNorm(DIM)), torch.randn(2, 2, 6, DIM)
+    normkit.adapt.replace_gradually(model, "frozennorm", x[0], steps=4)
+    with normkit.attach(model, torch.optim.SGD(model.parameters())) as attached:
+        expected = []
+        for half in x:
+            model(half)
+            expected.append(attached.auxiliary_loss())
+        for _ in range(2):  # nobody asks for the first pass's
+            replicas = replicate(model)
+            for replica, half in zip(replicas, x, strict=True):
+                replica(half)
+        loss = attached.auxiliary_loss()
+        assert_near(loss, sum(expected) / 2, 1e-6)
+        assert torch.autograd.grad(loss, model[0].weight)[0].any()
+        assert attached.auxiliary_loss() == 0

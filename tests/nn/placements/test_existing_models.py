@@ -75,8 +75,11 @@ def test_both_take_effect_in_torchs_encoder_in_eval():
     changes = add_branch_norms(model, example, where=["*.self_attn.out_proj", "*.linear2"])
     assert set(changes.skipped.values()) == {"the example never calls it"}
     assert changes.changed == ["layers.0.linear2", "layers.1.linear2"]
-    with torch.no_grad():
-        assert_near(model.eval()(**example), model.train()(**example))
+    with torch.no_grad():  # in eval, torch's encoder returns zeros at padding
+        expected = model.train()(**example).masked_fill(
+            example["src_key_padding_mask"][..., None], 0
+        )
+        assert_near(model.eval()(**example), expected)
 
 
 def test_a_sequential_gets_its_norm_once():

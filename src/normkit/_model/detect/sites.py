@@ -60,7 +60,7 @@ class Site:
         behaviour: What probing found: the statistic, ``eps_place``, ``zero_centered``, ``cast``,
             the output dtype for each mix of dtypes in ``rounding``, and any activation. None for a
             layer that is known by its class.
-        also_held_by: A module that keeps it in a plain list or a closure too, if one does.
+        bypass: Why a new layer in its place would not be the one that runs, if so.
     """
 
     name: str
@@ -72,7 +72,7 @@ class Site:
     reason: str = ""
     functional: bool = False
     behaviour: NormSpec | None = field(default=None, repr=False)
-    also_held_by: str | None = field(default=None, repr=False)
+    bypass: str = field(default="", repr=False)
 
     def gain_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the tensors that hold them, as stored."""
@@ -136,11 +136,8 @@ def find(model: nn.Module, example: Any = None) -> Sites:
     """
     check_model(model)
     watch = None if example is None else Watch(model, examples(model, example))
-    found, held = (
-        _Search(model, watch.usage if watch else {}).below("", model),
-        _unregistered(model),
-    )
-    sites = Sites(replace(site, also_held_by=held.get(site.module)) for site in found)
+    found, holders = _Search(model, watch.usage if watch else {}), _unregistered(model)
+    sites = Sites(replace(s, bypass=_bypass(s, holders, watch)) for s in found.below("", model))
     scopes = [site.name for site in sites]
     scopes += [
         name for name, part in model.named_modules() if isinstance(part, ParametrizationList)
@@ -153,6 +150,18 @@ def find(model: nn.Module, example: Any = None) -> Sites:
             module = model.get_submodule(caller)
             sites.append(Site(name, module, kind, call.dim, call.eps, axis, functional=True))
     return sites
+
+
+def _bypass(site: Site, holders: dict[nn.Module, str], watch: Watch | None) -> str:
+    if site.module in holders:
+        return (
+            f"{holders[site.module] or 'the model'!r} also keeps it in a plain list, dict or "
+            "closure, which would go on calling it; use nn.ModuleList or nn.ModuleDict"
+        )
+    weights = map(id, site.module.parameters())
+    if watch and site.name not in watch.usage and not watch.used.isdisjoint(weights):
+        return "the model uses its weights without calling it, and would ignore a new layer"
+    return ""
 
 
 def _unregistered(model: nn.Module) -> dict[nn.Module, str]:

@@ -40,6 +40,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.usage: dict[str, Usage] = {}
         self.function_calls: list[FunctionCall] = []
+        self.used: set[int] = set()  # the ids of parameters that went into some operation
         self._running = [""]
         with around_forward(model.named_modules(), self._enter, self._leave), self:
             for example in examples:
@@ -58,6 +59,8 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__name__", "") != "__get__":  # as for a weight's dtype
+            self.used |= {id(x) for x in (*args, *kwargs.values()) if isinstance(x, nn.Parameter)}
         if func in NORM_FUNCTIONS and args:
             self._note(NORM_FUNCTIONS[func], func, args, kwargs)
         return func(*args, **kwargs)

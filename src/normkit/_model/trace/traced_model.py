@@ -15,7 +15,7 @@ from normkit._model.batches import examples
 from normkit._model.detect.sites import HAS_LAYERS, Site, find, within
 from normkit._model.inputs import Example
 from normkit._model.masks import takes_token_mask
-from normkit._model.select import held_elsewhere, obstruction, skip_reason
+from normkit._model.select import obstruction, skip_reason
 from normkit._model.state import preserved
 from normkit._model.trace.graph import Blocked, Graph, Node, Value
 from normkit._model.trace.linears import Owners
@@ -97,8 +97,8 @@ class TracedModel:
         nodes = self.graph.norms.get(site.name)
         if not nodes:
             raise Blocked("the example does not call it")
-        if site.also_held_by is not None:
-            raise Blocked(held_elsewhere(site))
+        if site.bypass:
+            raise Blocked(site.bypass)
         if not site.name:
             raise Blocked("it is the model itself")
         counts = (1, 2) if takes_token_mask(site.module) else (1,)  # eval ignores a mask

@@ -10,6 +10,7 @@ from normkit.attention.call import Call, State, per_head
 from normkit.attention.core import Core, Heads, Layout, merge
 from normkit.attention.multihead import register
 from normkit.functional.statistics import without_autocast
+from normkit.nn.core.auxiliary import WithAuxiliaryLoss
 from normkit.nn.core.passes import require_a_graph
 
 
@@ -73,7 +74,7 @@ def _log(x: Tensor) -> Tensor:
     return x.masked_fill(x == 0, 1).log()
 
 
-class ReLUCore(Core):
+class ReLUCore(Core, WithAuxiliaryLoss):
     """Hands the regularizer to :func:`normkit.attach`, as an auxiliary loss.
 
     Args:
@@ -85,22 +86,14 @@ class ReLUCore(Core):
     def __init__(self, layout: Layout, *, regularizer: float = 0.0, **options: Any) -> None:
         super().__init__(layout, **options)
         self.regularizer = check_float("regularizer", regularizer, at_least=0)
-        self._term: Tensor | None = None
 
     def forward(self, heads: Heads) -> Tensor:
         if not (self.regularizer and self.training):
             return super().forward(heads)
         require_a_graph("ReLUFormer's regularizer")
         y, term = self.attend(heads, heads.query, heads.key, heads.value, return_regularizer=True)
-        self._term = self.regularizer * term
+        self.keep_loss(self.regularizer * term)
         return merge(y)
-
-    def auxiliary_loss(self) -> Tensor | None:
-        term, self._term = self._term, None
-        return term
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_term": None}  # part of a graph, which cannot be copied
 
 
 register(

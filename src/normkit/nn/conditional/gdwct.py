@@ -1,7 +1,5 @@
 """GDWCT: transferring the covariance of channels, without an eigendecomposition."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +9,7 @@ from normkit.functional import feature_maps
 from normkit.functional.checks import check_groups
 from normkit.functional.statistics import upcast, without_autocast
 from normkit.nn.conditional.base import LeakyMLP, check_condition
+from normkit.nn.core.auxiliary import WithAuxiliaryLoss
 from normkit.nn.core.base import Device, DType
 from normkit.nn.core.passes import is_repeat, require_a_graph
 from normkit.nn.core.sharding import accepts_shards
@@ -24,7 +23,7 @@ from normkit.nn.vision.base import ChannelsFirst, like
     checked_against="the authors' code, for the output; the losses' formulas",
     traits={"batch_statistics"},
 )
-class GDWCT(ChannelsFirst):
+class GDWCT(ChannelsFirst, WithAuxiliaryLoss):
     """Color groups of channels by a style vector, and train the input to be white.
 
     ``y = alpha * (S Uᵀ c + mean_mlp(style)) + (1 - alpha) * x``. ``c`` is ``x`` less its mean over
@@ -66,7 +65,6 @@ class GDWCT(ChannelsFirst):
         size = self.dim // self.num_groups
         self.color_mlp = LeakyMLP([size, *[hidden_dim] * 4, size * size], device, dtype)
         self.mean_mlp = LeakyMLP([dim] * 4, device, dtype)
-        self._loss: Tensor | None = None
 
     @accepts_shards
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
@@ -97,14 +95,7 @@ class GDWCT(ChannelsFirst):
             coloring = (directions.mT @ directions - identity).abs().mean()
             loss = self.whitening_weight * whitening + self.coloring_weight * coloring
         if not is_repeat():
-            self._loss = loss
-
-    def auxiliary_loss(self) -> Tensor | None:
-        loss, self._loss = self._loss, None
-        return loss
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_loss": None}  # part of a graph, which cannot be copied
+            self.keep_loss(loss)
 
 
 def _in_full(mlp: LeakyMLP, style: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from normkit._model import masks
 from normkit.errors import OptionError
 from normkit.functional.tokens import Tokens
+from normkit.nn.core.auxiliary import WithAuxiliaryLoss
 from normkit.nn.core.base import Training
 from normkit.nn.core.passes import pinned, require_a_graph
 from normkit.nn.core.running import RunningNorm
@@ -17,7 +18,7 @@ from normkit.nn.frozen_norm import FrozenNorm, deviations
 _MOMENTUM = 0.1  # of the tracked standard deviation, as in the paper on LayerNorm removal
 
 
-class Blend(RunningNorm):
+class Blend(RunningNorm, WithAuxiliaryLoss):
     """``y = (1 - share) old(x) + share new(x)``, in training and in eval.
 
     Both always run, so that the new layer's statistics are ready when its turn comes, and so that
@@ -95,7 +96,7 @@ class Blend(RunningNorm):
         if self.auxiliary_weight:
             require_a_graph("the auxiliary loss")
             loss = self.auxiliary_weight * _unevenness(sizes, this.tokens.mask, shape)
-            this.once(lambda: setattr(self._surroundings, "auxiliary_loss", loss))
+            this.once(lambda: self.keep_loss(loss))
 
     def _follow_deviation(self, sizes: Tensor, tokens: Tokens) -> None:
         count, mean = tokens.means(sizes)
@@ -120,10 +121,6 @@ class Blend(RunningNorm):
                 target = self.new.get_parameter(name)
                 target.copy_(self.old.get_parameter(source).view_as(target) + offset)
         self.steps_taken += 1
-
-    def auxiliary_loss(self) -> Tensor | None:
-        loss, self._surroundings.auxiliary_loss = self._surroundings.auxiliary_loss, None
-        return loss
 
     def extra_repr(self) -> str:
         return "steps {:g} to {:g}".format(*self.window)

@@ -31,7 +31,6 @@ class _Surroundings:
     def __init__(self, inherited_mask: Tensor | None = None) -> None:
         self.training, self.passes = Training(), Passes()
         self.inherited_mask, self.thread = inherited_mask, _ThreadMask(inherited_mask)
-        self.auxiliary_loss: Tensor | None = None
 
     @property
     def mask(self) -> Tensor | None:
