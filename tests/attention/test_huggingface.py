@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import assert_near, randomized
+from support import assert_near, randomized, run_python
 
 import normkit
 from normkit import NormkitError
@@ -165,3 +165,16 @@ def test_the_part_of_a_model_that_fits_can_be_named():
     name, model = register_with_transformers("nala"), small("git", **VISION)
     model.set_attn_implementation({"vision_config": name})
     assert model.config.vision_config._attn_implementation == name
+
+
+@pytest.mark.slow
+def test_the_first_request_of_a_process_is_checked_too():
+    source = """
+        import normkit, transformers
+        model = transformers.BloomModel(transformers.BloomConfig(vocab_size=8, hidden_size=8))
+        try:
+            model.set_attn_implementation(normkit.attention.register_with_transformers("nala"))
+        except normkit.OptionError as error:
+            print(error)
+    """
+    assert "attention interface" in run_python(source)

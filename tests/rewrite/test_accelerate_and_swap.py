@@ -255,3 +255,10 @@ def test_weight_decay_stays_right_in_the_trainer(tmp_path):
     transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
     norm = model.transformer.h[0].ln_1
     assert_near([norm.weight, norm.alpha], [torch.ones(16), torch.full((16,), 0.9)], 1e-4)
+
+
+def test_an_mlps_layernorm_can_become_torchs_batchnorm():
+    model, x = ready(nn.Sequential(nn.LayerNorm(8))).train(), torch.randn(16, 8)
+    expected = nn.functional.batch_norm(x, None, None, model[0].weight, model[0].bias, True)
+    normkit.swap(model, nn.BatchNorm1d, x)
+    assert_near(model(x), expected, 1e-5)

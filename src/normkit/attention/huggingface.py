@@ -4,6 +4,7 @@ import collections
 import functools
 import inspect
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -106,6 +107,18 @@ def _install_checks() -> None:
 
         setattr(PreTrainedModel, method, checked)
 
+    # In model.set_attn_implementation(register_with_transformers(...)), Python has looked that
+    # method up before it is wrapped here. So that first request is met in a method that it calls.
+    setter = inspect.unwrap(PreTrainedModel.set_attn_implementation).__code__
+    can_set = vars(PreTrainedModel)["_can_set_attn_implementation"].__func__
+
+    def checked_can_set(kind: type) -> bool:
+        caller = sys._getframe(1)
+        if not (can := can_set(kind)) and caller.f_code is setter:
+            _check_request(caller.f_locals["self"], caller.f_locals["attn_implementation"])
+        return can
+
+    PreTrainedModel._can_set_attn_implementation = classmethod(checked_can_set)  # type: ignore[assignment, method-assign]
     check_before("get_correct_attn_implementation", _check_class)
     check_before("post_init", _check_new_model)
     check_before("set_attn_implementation", _check_request)
