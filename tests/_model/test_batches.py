@@ -136,6 +136,8 @@ def test_a_loaders_mask_and_labels_reach_the_arguments_of_those_names(name):
     expected = model(x, attention_mask=mask, labels=labels)
     call = Example.of(model, [x, mask, labels], targets=True)
     assert torch.equal(call.run(model)[0], expected.loss)
+    collated = (x, mask, labels.masked_fill(mask == 0, -100))
+    assert torch.equal(Example.of(model, collated, targets=True).kwargs["labels"], collated[2])
     for batch in ([x, mask, labels], [x, torch.zeros_like(x), mask, labels]):
         call = Example.of(model, batch)
         assert torch.equal(call.padding(model), mask.bool())
@@ -147,3 +149,12 @@ def test_a_causal_mask_does_not_stand_in_for_the_padding_of_a_square_batch():
     padded, causal = padding().repeat(2, 1) == 0, torch.ones(6, 6).triu(1).bool()
     batch = {"src": torch.randn(6, 6, 4), "src_key_padding_mask": padded, "mask": causal}
     assert torch.equal(Example.of(model, batch).padding(model), ~padded)
+
+
+@pytest.mark.slow
+def test_the_arguments_of_a_peft_model_are_those_of_its_base():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(language_model("GPT2LMHeadModel"), config)
+    assert torch.equal(Example.of(model, [ids(), padding(), ids()]).padding(model), padding() == 1)

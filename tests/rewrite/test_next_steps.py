@@ -292,7 +292,7 @@ def test_rounding_is_told_from_error(fault):
         lambda model: model.blocks.__setitem__(0, nn.Identity()),
     ],
 )
-def test_a_model_that_lost_its_centring_refuses_to_run(remove):
+def test_a_model_that_lost_its_centring_is_neither_run_nor_saved(remove, tmp_path):
     model, x = ready(PreLN()), ids()
     original = copy.deepcopy(model)
     normkit.to_rmsnorm(model, x)
@@ -301,6 +301,9 @@ def test_a_model_that_lost_its_centring_refuses_to_run(remove):
     remove(model)
     with pytest.raises(normkit.NormkitError, match="centred the stream"):
         model(x)
+    with pytest.raises(normkit.NormkitError, match="centred the stream"):
+        normkit.save(model, tmp_path / "model")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from normkit._model.masks import Padding, is_binary, is_mask_name, looks_like_padding
+from normkit._model.masks import IGNORED_LABEL, Padding, is_binary, is_mask_name, looks_like_padding
 from normkit._model.state import evaluating
 from normkit.errors import InputError, RewriteError
 
@@ -59,9 +59,11 @@ class Signature:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, forward = model, unwrapped(model).forward
+        self.model, inner = model, unwrapped(model)
+        if type(inner).__name__ == "PeftModel":  # without a task type, it names no arguments
+            inner = inner.get_base_model()  # type: ignore[operator]
         try:
-            self._parameters = dict(inspect.signature(forward).parameters)
+            self._parameters = dict(inspect.signature(inner.forward).parameters)
         except ValueError:  # a traced module shows none, and may take anything
             self._parameters = dict(inspect.signature(lambda *args, **kwargs: None).parameters)
         parameters = self._parameters.values()
@@ -100,6 +102,18 @@ class Signature:
         if not (targets or is_encoder_decoder(self.model)):
             named.pop("labels", None)
         return tuple(items[:count]), {name: items[index] for name, index in named.items()}
+
+    def fits(self, items: tuple[Any, ...]) -> bool:
+        """Whether a tuple is the arguments, and not what a ``collate_fn`` made of a batch."""
+        named = self._mask_and_labels(items) if hasattr(unwrapped(self.model), "config") else {}
+        if "attention_mask" in named and not self.mask_at(named["attention_mask"]):
+            return False
+        if "labels" in named and isinstance(ids := items[0], Tensor):
+            last = items[-1]
+            is_copy = not is_encoder_decoder(self.model) and torch.equal(last, ids)
+            if is_copy or last.shape == ids.shape[:1] or (last == IGNORED_LABEL).any():
+                return False
+        return self.accepts(len(items))
 
     def _mask_and_labels(self, items: Sequence[Any]) -> dict[str, int]:
         """Find them in ``[ids, mask, labels]``. Each of transformers' models has its own order."""
@@ -170,9 +184,7 @@ class Example:
             found = "None" if batch is None else f"a {type(batch).__name__}"
             raise DataError(f"The example is {found}. Give {_FORMS}.")
         signature = Signature(model)
-        if isinstance(batch, list) or (
-            isinstance(batch, tuple) and not signature.accepts(len(batch))
-        ):
+        if isinstance(batch, list) or (isinstance(batch, tuple) and not signature.fits(batch)):
             args, kwargs = signature.arguments(batch, targets=targets)
             if len(args) != 1 or not isinstance(args[0], Mapping):
                 return cls(args, kwargs)._on_device_of(model)

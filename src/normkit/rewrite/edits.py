@@ -248,7 +248,9 @@ def _require_centring(journal: Journal, model: nn.Module, name: str) -> None:
     path = name.split(".")
     numbered = [index for index, key in enumerate(path) if key.isdecimal()]
     *holder, child = path[: numbered[-1] if numbered else None] or [""]
-    journal.hook(model.get_submodule(".".join(holder)), hooks.RequireCentring(child), pre=True)
+    module, guard = model.get_submodule(".".join(holder)), hooks.RequireCentring(child)
+    journal.hook(module, guard, pre=True)
+    journal.put(module._state_dict_pre_hooks, guard, guard)
 
 
 def keep_centred(journal: Journal, model: nn.Module, name: str, tensor: str, axis: int) -> None:

@@ -119,11 +119,11 @@ CENTRES = "centres_the_stream"  # an attribute, which a layer that takes the mod
 
 @dataclass(frozen=True)
 class RequireCentring:
-    """Pre-hook: refuse to run once the module in ``child`` that centres the stream is gone."""
+    """Pre-hook: refuse to run or be saved once what centres the stream is gone from ``child``."""
 
     child: str
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
+    def __call__(self, module: nn.Module, *_: Any) -> None:
         part = getattr(module, self.child, None) if self.child else module
         if not (isinstance(part, nn.Module) and any(hasattr(m, CENTRES) for m in part.modules())):
             raise RewriteError(
