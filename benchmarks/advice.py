@@ -11,7 +11,7 @@ import argparse
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,18 +82,22 @@ def score(comparison: normkit.lab.Comparison, losses: Mapping[str, float]) -> Sc
 
 
 def reference_losses(
-    source: Any, variants: Sequence[str], folder: Path, **settings: Any
+    source: Any, grids: Mapping[str, list[float]], folder: Path, **settings: Any
 ) -> dict[str, float]:
-    """Return each variant's mean loss under these settings; infinite if it diverged."""
+    """Return each variant's mean loss under these settings; infinite if it diverged.
+
+    ``grids`` has each variant's learning rates. An empty list is a search.
+    """
     file = folder / "losses.json"
-    stored = json.loads(file.read_text()) if file.exists() else {"settings": settings, "rows": {}}
-    if stored["settings"] != settings:
-        raise SystemExit(f"{file} was made with {stored['settings']}. Choose another work folder.")
-    for number, variant in enumerate(variants):
+    design = {**settings, "learning_rates": grids}
+    stored = json.loads(file.read_text()) if file.exists() else {"design": design, "rows": {}}
+    if stored["design"] != design:
+        raise SystemExit(f"{file} was made with other options. Choose another work folder.")
+    for number, (variant, grid) in enumerate(grids.items()):
         if variant not in stored["rows"]:
             output = folder / str(number)
             (row,) = normkit.compare(
-                source, variants=[variant], output=output, **settings
+                source, variants=[variant], learning_rates=grid, output=output, **settings
             ).standings
             loss = None if row.diverged else row.val_loss
             stored["rows"][variant] = {"learning_rate": row.learning_rate, "val_loss": loss}
@@ -110,10 +114,11 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
         "longer": {"steps": LONGER * default.settings.steps},
         "deeper": {"blocks": DEEPER * job.blocks},
     }
-    tuning = {"seeds": arguments.seeds, "learning_rates": arguments.learning_rates}
+    keeps = arguments.keep_learning_rates
+    grids = {row.variant: [row.learning_rate] if keeps else [] for row in default.standings}
     for scale in arguments.against:
-        variants = list(default.variants)
-        losses = reference_losses(source, variants, work / scale, **scales[scale], **tuning)
+        settings = {**scales[scale], "seeds": arguments.seeds}
+        losses = reference_losses(source, grids, work / scale, **settings)
         result = score(default, losses)
         print(f"\n{name}, against {scales[scale]}")
         for row in default.standings:
@@ -133,7 +138,9 @@ def main() -> None:
     parser.add_argument("--against", nargs="+", choices=scales, default=scales)
     parser.add_argument("--seeds", type=int, default=3, help="of the references")
     parser.add_argument(
-        "--learning-rates", type=float, nargs="+", default=[], help="fix the references' grid"
+        "--keep-learning-rates",
+        action="store_true",
+        help="run the references at the default comparison's learning rates, without a search",
     )
     arguments = parser.parse_args()
     for name in arguments.jobs:

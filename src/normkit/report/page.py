@@ -17,6 +17,7 @@ _STYLE = """
 .normkit h1 { font-size: 1.6rem; margin-bottom: .3rem; }
 .normkit h2 { font-size: 1.15rem; margin-top: 2rem; }
 .normkit .scroll { overflow-x: auto; }
+.normkit .scroll + .scroll { margin-top: 1.5rem; }
 .normkit table { border-collapse: collapse; font-variant-numeric: tabular-nums;
   overflow-wrap: normal; }
 .normkit th, .normkit td { padding: .35rem 1.3rem .35rem 0; text-align: left;

@@ -33,6 +33,16 @@ def test_a_model_is_not_changed_for_a_lead_within_the_noise():
     assert simulate({"original": steady(2.1), "other": steady(2)}).recommendation.variant == "other"
 
 
+def test_a_large_gap_under_every_seed_is_no_tie():
+    def erratic(entry, steps):
+        return bowl(entry) + [2.2, 2.4, 2.5][entry.seed]
+
+    result = simulate({"original": erratic, "other": steady(2)})
+    assert verdicts(result) == {"other": "lowest", "original": "cannot tell"}
+    assert result.recommendation.variant == "other"
+    assert "vary too much to be sure" in result.recommendation.headline
+
+
 def test_a_variant_that_is_catching_up_is_not_called_worse():
     def gap(start, end):
         return lambda entry, steps: 2 + bowl(entry) + {50: start, 100: end}[steps]

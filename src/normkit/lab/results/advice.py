@@ -71,6 +71,8 @@ def _choice(standings: Sequence[Standing]) -> tuple[str, str]:
     if tied:
         return name, f"{use}: {lowest}, though its lead over {listing(tied)} is within the noise."
     lead = f"{sound[0].gap:.{decimals(standings)}f} ahead of {sound[0].variant}"
+    if (sound[0].gap or 0) <= (sound[0].interval or 0):
+        return name, f"{use}: {lowest}, {lead}, though the seeds vary too much to be sure."
     return name, f"{use}: {lowest}, {lead}, which is more than the noise."
 
 
@@ -137,9 +139,9 @@ def _other_merits(record: Record, standings: Sequence[Standing]) -> list[str]:
     if steadier := [
         row for row in standings if row.stability == "more stable" and not row.diverged
     ]:
-        steadiest = min(steadier, key=lambda row: row.sensitivity or 0)
-        line = f"If your training is unstable, consider {steadiest.variant}: it is more stable"
-        own, leaders = steadiest.highest_learning_rate, best.highest_learning_rate
+        choice = steadier[0]  # the one that gives up the least loss
+        line = f"If your training is unstable, consider {choice.variant}: it is more stable"
+        own, leaders = choice.highest_learning_rate, best.highest_learning_rate
         if own and leaders and own > leaders:
             line += f", and trains at a learning rate of {own:g} where {best.variant} stops at "
             line += f"{leaders:g}"

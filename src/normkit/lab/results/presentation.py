@@ -144,5 +144,6 @@ def loss_unit(record: Record) -> str:
 
 
 def split_sizes(record: Record) -> dict[str, int | None]:
-    """A task's loader may not know its length."""
-    return record.data[f"{unit(record).replace('byte', 'token')}s"]  # type: ignore[no-any-return]
+    """Return the size of each split. A task's loader may not know its own."""
+    key = {"example": "examples", "image": "images"}.get(unit(record), "tokens")
+    return dict(record.data[key])

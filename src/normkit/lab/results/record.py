@@ -136,8 +136,8 @@ class Record:
     def _evidence(self, variant: str) -> Evidence:
         description, sweep = self.variants[variant], self.sweep(variant)
         # One yardstick for all, or a variant that starts badly would seem to make more progress.
-        untrained = [own.get("initial_loss") for own in self.variants.values()]
-        untrained = [loss for loss in untrained if loss is not None]
+        initial_losses = (own.get("initial_loss") for own in self.variants.values())
+        untrained = [loss for loss in initial_losses if loss is not None]
         return Evidence(
             losses_along=self.losses_along(variant),
             at_grid_edge=sweep.edge is not None,

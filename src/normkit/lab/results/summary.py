@@ -15,10 +15,10 @@ from normkit.lab.results.sweep import Stability
 
 BySeed: TypeAlias = Mapping[int, float]
 
-# Fractions of the lowest loss, of the gap, and of the progress from the untrained loss.
-_SMALLEST_GAP = 0.0005  # a smaller gap can be steady over seeds and still be nothing but rounding
-_SMALLEST_TREND = 0.1
-_SMALLEST_SENSITIVITY = 0.02
+# Fractions of the lowest loss. A smaller gap can be steady over seeds and be nothing but rounding.
+_SMALLEST_GAP, _LARGEST_TIE = 0.0005, 0.05
+_SMALLEST_TREND = 0.1  # of the gap
+_SMALLEST_SENSITIVITY = 0.02  # of the progress from the untrained loss
 
 
 @dataclass(frozen=True)
@@ -173,9 +173,8 @@ class _Ranking:
         if name == leader:
             return "lowest"
         if name not in self.settled:
-            # Below a gap that is real, a larger one is no tie: its own seeds are too noisy to say.
-            is_below_settled = set(self.settled) & set(self.order[: self.order.index(name)])
-            return "cannot tell" if self.seeds < 2 or is_below_settled else "within noise"
+            down_to_here = self.sound[1 : self.sound.index(name) + 1]
+            return "within noise" if all(map(self._may_tie, down_to_here)) else "cannot tell"
         if evidence.at_grid_edge:
             return "at grid edge"
         if doubt := self._doubt_from_trends(name, leader):
@@ -185,6 +184,14 @@ class _Ranking:
         rival = next(n for n in self.sound if self.evidence[n].shallow_placement == placement)
         loses = self._is_behind(name, rival) and not self._doubt_from_trends(name, rival)
         return "worse" if loses else "needs depth"
+
+    def _may_tie(self, name: str) -> bool:
+        """A large gap under every seed is no tie, even if the seeds vary too much to prove it."""
+        leaders = self.losses[self.order[0]]
+        gaps = gaps_by_seed(self.losses[name], leaders)
+        is_large = (_mean(gaps) or 0) > _LARGEST_TIE * abs(_mean(leaders) or 0)
+        is_behind = name in self.settled or (is_large and min(gaps.values()) > 0)
+        return self.seeds > 1 and not is_behind
 
     def _gap(self, name: str, rival: str) -> float | None:
         return _mean(gaps_by_seed(self.losses[name], self.losses[rival]))
