@@ -48,12 +48,13 @@ def test_a_variant_that_is_catching_up_is_not_called_worse():
         return lambda entry, steps: 2 + bowl(entry) + {50: start, 100: end}[steps]
 
     formulas = {"closing": gap(0.3, 0.1), "holding": gap(0.21, 0.2), "growing": gap(0.1, 0.3)}
-    result = simulate({"base": steady(2)} | formulas)
+    result = simulate({"base": steady(2), "hopeless": gap(10, 8)} | formulas)
     assert [(row.verdict, row.trends.get("steps")) for row in result.standings] == [
         ("lowest", None),
         ("catching up", "closes"),
         ("worse", "holds"),
         ("worse", "grows"),
+        ("worse", "closes"),
     ]
     assert "closing is catching up with more steps" in str(result)
 
@@ -98,6 +99,7 @@ def test_a_shallow_model_does_not_judge_placements():
     formulas = {"post": steady(2), "pre": steady(2.1), "poor": steady(2.3)}
     shallow = simulate(formulas, described=POST)
     assert verdicts(shallow) == {"post": "lowest", "pre": "needs depth", "poor": "worse"}
+    assert shallow.recommendation.headline.startswith("Use post at this depth")
     assert "blocks=4,16" in str(shallow)
     assert verdicts(simulate(formulas, described=POST, blocks=12))["pre"] == "worse"
 

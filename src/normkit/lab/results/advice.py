@@ -38,7 +38,7 @@ def recommend(record: Record) -> Recommendation:
         return Recommendation(
             None, "Every variant diverged on at least one seed. Try lower learning rates."
         )
-    variant, headline = _choice(standings)
+    variant, headline = _choice(standings, " at this depth" * record.lacks_depth)
     details = [
         _scale(record, variant),
         *_open_questions(record, standings),
@@ -48,10 +48,10 @@ def recommend(record: Record) -> Recommendation:
     return Recommendation(variant, headline, details, code)
 
 
-def _choice(standings: Sequence[Standing]) -> tuple[str, str]:
+def _choice(standings: Sequence[Standing], proviso: str) -> tuple[str, str]:
     best, *others = standings
     name, sound = best.variant, [row for row in others if not row.diverged]
-    use = "Keep the model as it is" if name == _UNCHANGED else f"Use {name}"
+    use = "Keep the model as it is" if name == _UNCHANGED else f"Use {name}{proviso}"
     lowest = f"{name if name == _UNCHANGED else 'it'} has the lowest validation loss"
     if not others:
         return name, f"Only {name} was run, so there is nothing to compare it with."

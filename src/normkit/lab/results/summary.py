@@ -17,6 +17,7 @@ BySeed: TypeAlias = Mapping[int, float]
 
 # Fractions of the lowest loss. A smaller gap can be steady over seeds and be nothing but rounding.
 _SMALLEST_GAP, _LARGEST_TIE = 0.0005, 0.05
+_WITHIN_REACH, _LARGER_SCALE = 0.5, 16  # the gap that is left at this many times the scale
 _SMALLEST_TREND = 0.1  # of the gap
 _SMALLEST_SENSITIVITY = 0.02  # of the progress from the untrained loss
 
@@ -154,7 +155,7 @@ class _Ranking:
             interval=noise.margin(self.seeds) if noise else None,
             verdict=self._verdict(name),
             more_seeds=self._more_seeds(name),
-            trends={axis: trend[0] for axis, trend in trends.items() if trend},
+            trends={axis: trend for axis, trend in trends.items() if trend},
             loss_at_equal_time=self._loss_at_equal_time(name),
             stability=None if name == leader else self._stability(name),
             sensitivity=stability.sensitivity if stability else None,
@@ -215,26 +216,43 @@ class _Ranking:
             return None
         return noise.seeds_to_settle(gap, self.seeds)
 
-    def _trend(self, name: str, rival: str, axis: str) -> tuple[str, float] | None:
-        """Return the word for the gap's change between an axis's last two values, and its size."""
+    def _last_gaps(self, name: str, rival: str, axis: str) -> tuple[BySeed, BySeed, float]:
+        """Return the gaps at an axis's last two values, and the ratio of those values."""
         own, other = (self.evidence[variant].losses_along[axis] for variant in (name, rival))
-        before, after = (gaps_by_seed(own[value], other[value]) for value in list(own)[-2:])
+        *_, smaller, larger = own
+        before, after = (gaps_by_seed(own[value], other[value]) for value in (smaller, larger))
+        return before, after, larger / smaller
+
+    def _trend(self, name: str, rival: str, axis: str) -> str | None:
+        before, after, _ = self._last_gaps(name, rival, axis)
         changes = list(gaps_by_seed(after, before).values())
         if not changes:
             return None
         change = statistics.fmean(changes)
         if abs(change) <= max(_SMALLEST_TREND * abs(_mean(after) or 0), self._smallest_gap):
-            return "holds", change
+            return "holds"
         if abs(change) <= 2 * standard_error(changes):
-            return "unclear", change
-        return "closes" if change < 0 else "grows", change
+            return "unclear"
+        return "closes" if change < 0 else "grows"
+
+    def _comes_within_reach(self, name: str, rival: str, axis: str) -> bool:
+        """Whether the gap shrinks, and as a power law would be small enough at a larger scale."""
+        before, after, ratio = self._last_gaps(name, rival, axis)
+        earlier, later = _mean(before) or 0, _mean(after) or 0
+        if not earlier > later > 0:
+            return False
+        projected: float = later * (later / earlier) ** math.log(_LARGER_SCALE, ratio)
+        return projected <= _WITHIN_REACH * abs(_mean(self.losses[rival]) or 0)
 
     def _doubt_from_trends(self, name: str, rival: str) -> str | None:
-        trends = (self._trend(name, rival, axis) for axis in self.evidence[name].losses_along)
-        shrinking = {word for word, change in filter(None, trends) if change < 0}
-        if "closes" in shrinking:
+        trends = {
+            self._trend(name, rival, axis)
+            for axis in self.evidence[name].losses_along
+            if self._comes_within_reach(name, rival, axis)
+        }
+        if "closes" in trends:
             return "catching up"
-        return "cannot tell" if "unclear" in shrinking else None
+        return "cannot tell" if "unclear" in trends else None
 
     def _loss_at_equal_time(self, name: str) -> float | None:
         """Interpolate between the cooled-down losses, linearly in the logarithm of the steps."""
