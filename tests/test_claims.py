@@ -119,6 +119,7 @@ def toy(tmp_path, monkeypatch):
         yield run
 
 
+@pytest.mark.slow
 def test_claims_share_a_baseline_and_report_what_compare_finds(toy, tmp_path, capsys):
     small = {"steps": 2, "blocks": 1, "width": 8, "context": 8, "eval_tokens": 32}
     toy("dyt seednorm --data . -o out --seeds 2", **small)
@@ -133,6 +134,7 @@ def test_claims_share_a_baseline_and_report_what_compare_finds(toy, tmp_path, ca
     assert stored["figures"]["DyT"]["loss"] == [run["val_loss"] for run in direct.runs]
 
 
+@pytest.mark.slow
 def test_it_resumes_and_refuses_results_of_other_conditions(toy, tmp_path, capsys):
     line, small = "pre_rmsnorm --data . -o out --seeds 2", {"steps": 2, "blocks": 1}
     toy(line, **small)

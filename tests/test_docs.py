@@ -74,12 +74,14 @@ def overridden(job, smaller, *arguments, **keywords):
     return job(*arguments, **keywords | smaller)
 
 
+@pytest.mark.slow
 @for_blocks("python")
 def test_python_runs(block, folder):
     docs_files.write_named_in(block.code)
     exec(compile("\n" * block.line + block.code, block.page, "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 @for_blocks("bash", "sh")
 def test_commands_run(block, folder, monkeypatch):
     for name, content in toml_files().items():
@@ -121,6 +123,7 @@ def test_no_block_goes_untested():
     assert len(toml_files()) == sum(block.language == "toml" for block in BLOCKS)
 
 
+@pytest.mark.slow
 @for_pages
 def test_commands_and_files_within_sentences_exist(page):
     for span in spans(page):

@@ -78,6 +78,7 @@ def test_evidence_tells_one_batch_from_several(model, data, count):
     assert len(as_batches(model, data())) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [list, tuple])
 def test_a_loss_that_reads_a_target_shows_that_there_is_one(kind):
     model, (x, y) = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), (rows(), rows())

@@ -170,6 +170,7 @@ def test_every_function_with_where_is_here():
     ] == []
 
 
+@pytest.mark.slow
 @taking("example", "data")
 def test_every_form_of_data_gives_the_result_of_the_whole_tensor(function):
     x, y = samples()
@@ -200,6 +201,7 @@ def target_of(function):
     return "layernorm", nn.LayerNorm
 
 
+@pytest.mark.slow
 @taking("where")
 def test_every_form_of_where_picks_the_same(function):
     (kind, layer), x = target_of(function), samples()[0]
@@ -216,6 +218,7 @@ def test_every_form_of_where_picks_the_same(function):
         assert_same(outcome(function, x, where=where), expected)
 
 
+@pytest.mark.slow
 @taking("where")
 @pytest.mark.parametrize("where", [nn.GELU, "no.such.name", 3, int, lambda a, b, c: True])
 def test_a_where_that_picks_nothing_or_is_no_selector_is_refused(function, where):

@@ -45,6 +45,7 @@ def rms(x, eps=1e-6):
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
@@ -97,6 +98,7 @@ def test_output_types_are_measured():
     assert types == [torch.float32, torch.bfloat16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", norms(), ids=lambda method: method.name)
 def test_every_catalogue_layer_is_its_own_kind(method):
     site = the_site(normkit.create(method.name, 64))
@@ -132,6 +134,7 @@ def look_alike(function):
     return lambda: LookAlikeNorm(function, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "reason"),
     [

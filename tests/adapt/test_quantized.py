@@ -22,6 +22,7 @@ def shrinking(model):
         weight.copy_((0.25 * weight * 32).trunc() / 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [{"data": blobs(seed=2)[0]}, {"shape": (64, WIDTH)}])
 def test_reestimation_repairs_a_quantized_model(source):
     model, data = classifier(), blobs()
@@ -37,6 +38,7 @@ def test_reestimation_repairs_a_quantized_model(source):
     assert snapshot(model.float()) == before
 
 
+@pytest.mark.slow
 def test_synthesized_batches_fit_the_statistics_or_raise_their_classes():
     model = classifier().train()
     before, x = snapshot(model), adapt.synthesize(model, (64, WIDTH))
@@ -100,6 +102,7 @@ def test_blocks_that_are_no_plain_chain_get_their_real_inputs():
     assert_near(seen, [x, second, model.blocks[2](second).sin()], 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tweaking_repairs_a_quantizer_that_shrinks_weights(dtype):
     model, data = ready(PreLN(bias=False)).to(dtype), list(ids(4, 8, 6))
@@ -126,6 +129,7 @@ def gpt2():
     return transformers.GPT2Model(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "count"), [(gpt2, 4), (t5, 10)])
 def test_transformers_are_tweaked_whatever_their_padding_holds(build, count):
     model, tokens, states = ready(build()), ids(3, 6), []

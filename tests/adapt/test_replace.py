@@ -30,6 +30,7 @@ def train(model, steps, rate=1e-3, seed=0):
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", TARGETS)
 def test_any_method_starts_at_the_old_function_and_ends_alone(to, tmp_path):
     model, tokens = ready(PreLN()), ids()
@@ -44,6 +45,7 @@ def test_any_method_starts_at_the_old_function_and_ends_alone(to, tmp_path):
     assert torch.equal(normkit.load(tmp_path / "model", PreLN()).eval()(tokens), model(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["dyt", "eln", "bhyt", "unifiednorm", "repbn", "frozennorm"])
 @pytest.mark.parametrize("size", [0.02, 40.0])
 def test_calibration_holds_on_other_tokens_of_any_size(to, size):
@@ -53,6 +55,7 @@ def test_calibration_holds_on_other_tokens_of_any_size(to, size):
     assert (model[0].new(other) - model(other)).norm() < 0.1 * model(other).norm()
 
 
+@pytest.mark.slow
 def test_calibration_leaves_padding_out():
     model, tokens = tiny_models.build("gpt2"), torch.randint(30, (4, 6))
     mask = (torch.arange(6) < 4).expand(4, 6).long()
@@ -73,6 +76,7 @@ def test_together_is_prepbns_schedule():
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_removal_takes_the_papers_order_unless_told_otherwise():
     def order(**options):
         removal = replace_gradually(GPT(blocks=2), "frozennorm", ids(), steps=5, **options)
@@ -146,6 +150,7 @@ def test_a_replacement_that_was_undone_cannot_pass_for_finished():
         replacement.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2"])
 def test_removal_then_fold_leaves_no_norm_before_a_linear(name):
     model, (example, other) = tiny_models.build(name), torch.randint(30, (2, 3, 7))
@@ -201,6 +206,7 @@ def test_attaching_twice_counts_each_step_once():
     assert replacement.progress == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["frozennorm", "unifiednorm"])
 def test_the_trainer_gives_what_a_loop_of_ones_own_does(to, tmp_path):
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)

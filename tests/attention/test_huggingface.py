@@ -47,6 +47,7 @@ def generate(model, ids, **options):
     return torch.stack(done.logits, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DROP_INS)
 def test_generation_is_the_same_with_padding_and_with_any_cache(name):
     options = {"query_std": 1.0, "key_std": 1.0} if name == "log_normal" else {}

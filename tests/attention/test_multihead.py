@@ -93,6 +93,7 @@ def test_autocast_and_half_parameters(name):
     assert_near(half, expected, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "nala", "regla", "log_normal"])
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
@@ -192,10 +193,12 @@ def test_a_users_attention_is_listed_hosted_and_checked(own_catalogue):
         MultiHeadAttention(DIM, 2, "mean", gains=3)
 
 
+@pytest.mark.slow
 def test_the_catalogue_loads_attentions_after_the_norms_that_they_use():
     assert run_python("import normkit; print(normkit.create('nala', 8).attention)") == "nala\n"
 
 
+@pytest.mark.slow
 @for_attentions()
 def test_find_reports_the_norms_inside_and_no_attention(name):
     model, x = nn.Sequential(nn.LayerNorm(DIM), build(name)).float(), tokens(5).float()

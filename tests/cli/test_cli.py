@@ -14,6 +14,7 @@ import normkit
 TINY = "--blocks 1 --width 16 --context 16 --batch-size 4 --eval-tokens 256"
 
 
+@pytest.mark.slow
 def test_help_loads_no_heavy_library():
     """Help is quick only while every command imports its work late."""
     script = """if True:
@@ -42,6 +43,7 @@ def test_list(command):
     assert [record["name"] for record in json.loads(command("list --json")[1])] == names
 
 
+@pytest.mark.slow
 def test_compare_shows_progress_then_a_table(command, tmp_path):
     status, table, progress = command(
         f"compare --norms rmsnorm,seednorm --steps 3 --seeds 2 {TINY}"
@@ -54,6 +56,7 @@ def test_compare_shows_progress_then_a_table(command, tmp_path):
     assert (tmp_path / "normkit-results" / "report.html").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -99,6 +102,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(command, tmp_path, argume
     assert {path.name for path in tmp_path.iterdir()} == files.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
 def test_a_stopped_command_resumes_and_keeps_its_runs(command, tmp_path, stop):

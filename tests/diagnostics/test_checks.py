@@ -128,6 +128,7 @@ def test_the_model_without_any_fault_has_no_finding():
     assert found(*sound(), loss=mean_square) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_planted_fault_is_the_first_finding_and_its_call_runs(kind, follow):
     (plant, site), (model, example) = FAULTS[kind], sound()
@@ -150,6 +151,7 @@ def test_a_lower_eps_cures_its_finding(follow):
     assert found(model, x) == {}
 
 
+@pytest.mark.slow
 def test_squares_in_float16(follow):
     x = 400 * torch.randn(2, 5, 8)
     assert found(nn.Sequential(PlainRMSNorm(8, widen=True)), x) == {}
@@ -207,6 +209,7 @@ def test_the_share_of_time_by_a_clock_that_the_layers_wind(
     assert all(follow(finding, model, x).changed for finding in result.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "reported"), [(0.2, False), (0.0, True)])
 def test_one_idle_block_among_many_counts_only_if_it_does_nothing(scale, reported):
     model = Transformer(depth=5)
@@ -217,6 +220,7 @@ def test_one_idle_block_among_many_counts_only_if_it_does_nothing(scale, reporte
     assert [finding.kind for finding in result.findings] == ["idle_blocks"] * reported
 
 
+@pytest.mark.slow
 def test_gains_that_start_a_block_as_the_identity_are_not_dead():
     model = Transformer("peri")
     nn.init.zeros_(model.blocks[0].norms[3].weight)

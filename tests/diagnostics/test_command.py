@@ -45,6 +45,7 @@ def folders(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_table_and_a_page_from_the_built_in_text(command, folders, tmp_path):
     status, table, _ = command(f"diagnose {folders}/text -o report.html")
     assert status == 0
@@ -107,6 +108,7 @@ def test_a_task(command, tmp_path, monkeypatch):
         assert message in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.json", "report.html"])
 def test_a_report_that_appears_meanwhile_is_kept(command, folders, tmp_path, monkeypatch, name):
     def beside_another_run(*arguments, **options):
@@ -145,6 +147,7 @@ def test_a_model_without_its_tokenizer_gets_random_input_and_a_note(command, fol
     assert "so the input is random" in command(f"diagnose {folders}/bare")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -201,6 +204,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_the_page_needs_no_other_file():
     name = '"><script>alert(1)</script>[red]$x_$\x1b[2J'
     model = nn.Sequential()

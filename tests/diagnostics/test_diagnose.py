@@ -41,6 +41,7 @@ def everything(model, x):
     return snapshot(model), gradients, flags, repr(generators), switches, x.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("fails", [False, True])
 def test_everything_is_left_as_found(training, fails):
@@ -85,6 +86,7 @@ def foldable():
     return nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), resnet()[1], nn.Conv2d(6, 2, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "example"), [(Transformer, padded), (foldable, lambda: torch.randn(4, 3, 6, 6))]
 )
@@ -136,6 +138,7 @@ def held_bytes(root):
     return total
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batches(monkeypatch):
     module = importlib.import_module("normkit.diagnostics.diagnose")
     measurements, real = [], module.Measurement

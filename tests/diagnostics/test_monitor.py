@@ -28,6 +28,7 @@ def train(model, monitor, steps):
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_it_logs_plain_numbers_on_time_and_changes_no_bit_of_the_run(training):
     model, logged = nn.Sequential(nn.Dropout(), resnet()), []
@@ -84,6 +85,7 @@ def test_every_must_be_a_count():
         Monitor(Transformer(), every=0)
 
 
+@pytest.mark.slow
 def test_in_transformers_trainer(tmp_path):
     def run(watched):
         torch.manual_seed(0)
@@ -118,6 +120,7 @@ def test_in_transformers_trainer(tmp_path):
     assert column(ours[1:], "normkit/model/gradient_norm") == pytest.approx(before_clipping, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_overflows_in_transformers_trainer_is_reported(tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)
     model = transformers.GPT2LMHeadModel(config)

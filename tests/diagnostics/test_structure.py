@@ -15,6 +15,7 @@ from normkit._hf import example_for
 from normkit.errors import InputError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "in_a_block"),
     [
@@ -35,6 +36,7 @@ def test_placements(options, in_a_block):
     assert column(diagnosis.blocks, "name") == ["blocks.0", "blocks.1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "placements"),
     [
@@ -51,6 +53,7 @@ def test_transformers(name, placements):
     assert diagnosis.findings == []
 
 
+@pytest.mark.slow
 def test_an_encoder_and_its_decoder_have_their_own_padding():
     model, source, target = tiny_models.build("t5"), padded(), padded((2, 10, 5, 5))
     model.config.decoder_start_token_id = 0
@@ -71,6 +74,7 @@ def test_an_encoder_and_its_decoder_have_their_own_padding():
     assert min(column(diagnosis.blocks, "gradient_norm")) > 0  # of the model's own loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "in_a_block"),
     [
@@ -140,6 +144,7 @@ def test_functional_shared_and_unused_norms():
     assert norms[0]["eps"] == 1e-3
 
 
+@pytest.mark.slow
 def test_a_residual_network_without_norms_is_measured_and_told_so():
     model = Transformer(norm=nn.Identity)
     diagnosis = diagnose(model, ids())

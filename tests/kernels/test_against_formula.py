@@ -34,6 +34,7 @@ def _kernels_or_nothing():
         yield
 
 
+@pytest.mark.slow
 @for_methods("fused")
 @settings(max_examples=40)
 @given(
@@ -62,6 +63,7 @@ def test_kernel_equals_formula(name, rows, width, dtype, half_parameters, size, 
         assert (ours - exact).abs().max() <= allowed
 
 
+@pytest.mark.slow
 @for_methods("fused")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_tensor_large_enough_for_threads_prefetching_and_huge_pages(name, dtype):
@@ -72,6 +74,7 @@ def test_a_tensor_large_enough_for_threads_prefetching_and_huge_pages(name, dtyp
     assert all(map(torch.equal, actual, results(layer, x, dy)))  # whichever thread came first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -104,6 +107,7 @@ def test_frozen_input_or_any_frozen_parameter(name):
         leaves[index].requires_grad_(False)
 
 
+@pytest.mark.slow
 @for_methods("fused")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_backward_keeps_little_more_than_the_input(name, dtype):
@@ -114,6 +118,7 @@ def test_backward_keeps_little_more_than_the_input(name, dtype):
     assert kept.nbytes <= saved.bytes <= 1.01 * kept.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm"])
 @pytest.mark.parametrize(
     "types",

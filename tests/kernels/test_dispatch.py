@@ -72,6 +72,7 @@ class Tagged(torch.Tensor):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -52,6 +52,7 @@ def test_concurrent_threads(openmp, monkeypatch):
         assert_near(list(pool.map(lambda batch: results(layer, *batch), batches)), expected)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_forked_dataloader_worker_after_the_parent_used_threads(backend):
@@ -76,6 +77,7 @@ def test_a_forked_dataloader_worker_after_the_parent_used_threads(backend):
     assert run_python(script).strip() == "[True, True, True, True]"
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing():
     exec(textwrap.dedent(ONE_STEP), {})  # this process is the first
     log = run_python(ONE_STEP, env=os.environ | {"NUMBA_DEBUG_CACHE": "1"})
@@ -83,6 +85,7 @@ def test_a_second_process_compiles_nothing():
     assert "saved" not in log
 
 
+@pytest.mark.slow
 def test_work_on_the_cpu_never_imports_triton():
     trap = """
     import sys, torch
@@ -96,6 +99,7 @@ def test_work_on_the_cpu_never_imports_triton():
     run_python(trap + ONE_STEP + "    normkit.create('powernorm', 1024)(x).sum().backward()")
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_cache():
     unwritable = """
     from numba.core import caching
@@ -115,6 +119,7 @@ def test_a_new_shape_compiles_nothing():
     assert rows.address.cache_info().misses == compiled
 
 
+@pytest.mark.slow
 @linux_only
 def test_offsets_beyond_two_to_the_31():
     if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 15 * 2**30:

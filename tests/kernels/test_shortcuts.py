@@ -77,6 +77,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_strided_heads_are_read_in_place(view, dtype):
@@ -101,6 +102,7 @@ def test_strided_heads_are_read_in_place(view, dtype):
     assert all(map(torch.equal, actual, (y, dx, d_weight)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm", "dyt", "seednorm", "bhyt"])
 @pytest.mark.parametrize("width", [2, 20, 64])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
@@ -112,6 +114,7 @@ def test_every_order_of_axes(name, width, order):
     assert all(map(torch.equal, actual, expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", [*VIEWS.values(), lambda x: x[0, 0, 0].unfold(0, 8, 1)])
 def test_a_residual_is_added_to_a_view(view):
     x = view(torch.randn(2, 30, 4, 32)).requires_grad_()

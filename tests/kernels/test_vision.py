@@ -104,6 +104,7 @@ def test_every_fused_map_layer_is_tested_here():
     assert {method.name for method in methods if "fused" in method.traits} <= set(VARIANTS)
 
 
+@pytest.mark.slow
 @for_variants
 @settings(max_examples=10)
 @given(
@@ -128,6 +129,7 @@ def test_kernel_equals_formula(
     assert_as_exact_as_the_formula(build(variant, channels), x, dy)
 
 
+@pytest.mark.slow
 @for_variants
 @for_formats
 @pytest.mark.parametrize(("samples", "threads"), [(1, 3), (4, 2)])
@@ -152,6 +154,7 @@ def test_a_frozen_input_or_any_frozen_parameter(variant, channels_last):
             assert_near(torch.autograd.grad(layer(x), leaves[index], dy)[0], expected)
 
 
+@pytest.mark.slow
 @for_variants
 @for_formats
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -222,6 +225,7 @@ def test_adain_gives_its_style_a_gradient(masked, axis):
     assert_near(outcome(torch.float32), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", KERNEL_TYPES, ids=str)
 def test_rounding_before_a_float32_gain(dtype):
     layer = randomized(normkit.create("rmsnorm", 6, axis=1, cast="before_gain"))
@@ -304,6 +308,7 @@ def test_concurrent_threads():
         assert_near(list(pool.map(lambda batch: results(layer, *batch), batches)), expected)
 
 
+@pytest.mark.slow
 def test_a_new_shape_or_process_compiles_nothing_and_a_forked_child_works():
     results(build("groupnorm_silu", 4), *torch.randn(2, 2, 4, 3, 3))
     compiled = sweeps.address.cache_info().misses

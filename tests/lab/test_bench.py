@@ -23,6 +23,7 @@ def test_a_rival_computes_what_the_layer_does(case):
     torch.testing.assert_close(case.eager(layer, *inputs), case.call(layer, *inputs))
 
 
+@pytest.mark.slow
 def test_every_rival_is_given_the_same_work(monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     workload = Workload(Setup("add+rmsnorm", (4, 32), "float32", False, False), torch.device("cpu"))

@@ -22,6 +22,7 @@ TINY = {"blocks": 1, "width": 16, "context": 16, "batch_size": 8, "eval_tokens":
 QUICK = TINY | {"norms": "rmsnorm,dyt", "steps": 4, "seeds": 2, "learning_rates": [0.003, 0.03]}
 
 
+@pytest.mark.slow
 def test_the_model_learns_more_than_the_frequency_of_each_byte():
     counts = Counter(Corpus([], 16).splits["validation"].tolist())
     unigram = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
@@ -30,6 +31,7 @@ def test_the_model_learns_more_than_the_frequency_of_each_byte():
     assert 1 < run["val_loss"] < unigram - 0.3
 
 
+@pytest.mark.slow
 def test_the_stored_results(tmp_path):
     result = compare(output=tmp_path, **QUICK)
     stored = json.loads((tmp_path / "results.json").read_text())
@@ -61,6 +63,7 @@ def test_the_rate_is_chosen_on_the_tuning_split_alone(monkeypatch):
     assert result.runs[0]["val_loss"] > result.trials[0]["val_loss"]
 
 
+@pytest.mark.slow
 def test_a_users_copy_of_a_method_gets_the_same_losses(own_catalogue):
     def noisy_builder(dim):
         torch.randn(99)  # drawing numbers must shift neither weights nor batches
@@ -89,6 +92,7 @@ def test_seednorms_own_parameters_decay(monkeypatch):
     assert norm.weight.min() > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.signals
 def test_every_method_runs():
     names = [method.name for method in normkit.methods("token")]
@@ -96,6 +100,7 @@ def test_every_method_runs():
     assert [run["variant"] for run in result.runs if not run["diverged"]] == names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_stays_close_to_float32(precision):
     settings = QUICK | {"norms": "rmsnorm", "seeds": 1, "learning_rates": 0.003}
@@ -104,6 +109,7 @@ def test_mixed_precision_stays_close_to_float32(precision):
     assert mixed["activation_bytes"] < full["activation_bytes"]
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_a_result(own_catalogue, tmp_path):
     normkit.register("broken", lambda dim: torch.nn.Threshold(0, math.nan))
     settings = QUICK | {"norms": "broken,rmsnorm", "learning_rates": [0.01, 1e3, 1e30]}
@@ -116,6 +122,7 @@ def test_a_diverged_run_is_a_result(own_catalogue, tmp_path):
     assert "Every variant diverged" in str(hopeless)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [0, 1, 3, 5])
 def test_an_interrupted_comparison_resumes_to_the_same_results(finished, tmp_path, monkeypatch):
     whole, real, calls = compare(**QUICK), Trainer.run, []
@@ -135,6 +142,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_results(finished, tmp_pat
     assert outcomes(resumed.runs + resumed.trials) == outcomes(whole.runs + whole.trials)
 
 
+@pytest.mark.slow
 def test_a_folder_holds_one_comparison(tmp_path):
     text, output = tmp_path / "text.txt", tmp_path / "out"
     text.write_text("the same sentence again. " * 100)
@@ -185,6 +193,7 @@ def test_a_config_file_and_arguments_over_it(tmp_path):
     assert [(run["variant"], run["steps"]) for run in result.runs] == [("dyt", 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.signals
 def test_the_page_is_self_contained_and_users_text_stays_text(own_catalogue, tmp_path):
     normkit.register("mine", lambda dim, tag: torch.nn.Identity())
@@ -210,6 +219,7 @@ def test_a_norm_that_sees_later_tokens_is_refused():
         compare(**QUICK | {"norms": "rmsnorm,layernorm:axis=1"})
 
 
+@pytest.mark.slow
 def test_a_method_registered_anew_does_not_resume_the_old_ones_runs(own_catalogue, tmp_path):
     normkit.register("mine", torch.nn.LayerNorm)
     compare(output=tmp_path, **QUICK | {"norms": "mine"})
@@ -218,6 +228,7 @@ def test_a_method_registered_anew_does_not_resume_the_old_ones_runs(own_catalogu
         compare(output=tmp_path, **QUICK | {"norms": "mine"})
 
 
+@pytest.mark.slow
 def test_float16_loses_no_update_to_an_overflow(monkeypatch):
     settings = QUICK | {"norms": "rmsnorm", "seeds": 1, "learning_rates": 0.01}
     expected = compare(**settings).runs[0]["val_loss"]

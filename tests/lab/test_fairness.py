@@ -14,6 +14,7 @@ from normkit.lab.data.corpus import Corpus
 from normkit.lab.train.optimizers import schedule
 
 
+@pytest.mark.slow
 @for_methods("per_token")
 def test_shared_weights_start_equal_and_the_model_is_causal(name):
     model, baseline = GPT(name, blocks=2, seed=3), GPT("srmsnorm", blocks=2, seed=3)
@@ -39,6 +40,7 @@ def test_rotary_positions_match_llama():
     assert_near(rotary.rotate(q, rotary.rotary_tables(9, 8, q)), expected)
 
 
+@pytest.mark.slow
 def test_each_method_gets_its_recipe_and_the_user_overrides_it():
     with torch.device("meta"):
         wide = GPT("dyt", width=4096, blocks=1)

@@ -75,6 +75,7 @@ def test_variants_differ_in_their_norms_alone():
     assert not torch.equal(task.build(seed=4)[5].weight, original[5].weight)
 
 
+@pytest.mark.slow
 def test_each_rows_line_of_code_gives_its_model():
     task = regression()
     rows = "original,none,dyt:alpha_init=0.3,batchnorm,groupnorm,rmsnorm/revin"
@@ -165,6 +166,7 @@ def test_each_epoch_and_seed_has_another_order():
     assert len(set(map(tuple, orders))) == 3
 
 
+@pytest.mark.slow
 def test_a_users_schedule_resumes_and_other_data_is_refused(tmp_path):
     task = regression(schedule=torch.optim.lr_scheduler.CosineAnnealingLR)
     with pytest.MonkeyPatch.context() as patch:
@@ -213,6 +215,7 @@ def test_a_dict_whose_keys_the_model_does_not_name():
     assert val_loss({"future": Y, "past": X}, inputs=lambda batch: batch["past"]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 5, 32])
 def test_the_tuning_split_is_cut_from_all_over_the_validation_data(batch_size):
     marked = DataLoader(TensorDataset(X[64:], Y[64:], torch.arange(32.0)), batch_size)
@@ -243,6 +246,7 @@ def test_a_loss_over_tokens_is_weighted_by_the_labels_that_count():
         compare(task, norms="groupnorm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["state dict", "file", "model", "factory"])
 def test_a_pretrained_start(form, tmp_path):
     trained = mlp()
@@ -263,6 +267,7 @@ def test_a_pretrained_start(form, tmp_path):
     torch.testing.assert_close(trained.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_transformer_gets_each_methods_recipe():
     tokens = torch.randint(256, (8, 9))
     task = Task(
@@ -317,6 +322,7 @@ class Restless:
         yield X[self.start :], Y[self.start :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "settings", "message"),
     [

@@ -58,6 +58,7 @@ def sample(name, *shape, dtype=torch.float32, dim=DIM):
     return (torch.randn(full) + 0.5).to(dtype), torch.randn(full).to(dtype)
 
 
+@pytest.mark.slow
 @for_layers()
 def test_first_and_second_derivatives_in_float64(name):
     function, parameters = as_function(differentiable(name, torch.float64))
@@ -67,6 +68,7 @@ def test_first_and_second_derivatives_in_float64(name):
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
+@pytest.mark.slow
 @for_layers()
 def test_a_gradient_penalty_in_float32(name):
     def penalty_gradients(layer, x, dy):
@@ -80,6 +82,7 @@ def test_a_gradient_penalty_in_float32(name):
     assert_near(penalty_gradients(layer, x, dy), expected, 2e-5)
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize("half_parameters", [True, False])
@@ -94,6 +97,7 @@ def test_half_precision(name, dtype, half_parameters, backend):
     assert_near(actual, exact_results(layer, x, dy), 3 * TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast(name, dtype):
@@ -115,6 +119,7 @@ def has_a_backward_of_its_own(layer, x):
     return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
 
 
+@pytest.mark.slow
 @for_layers()
 def test_compiles_as_one_graph_for_any_length(name):
     torch.compiler.reset()
@@ -131,6 +136,7 @@ def test_compiles_as_one_graph_for_any_length(name):
         assert_near(actual, exact_results(layer, x, dy))
 
 
+@pytest.mark.slow
 def test_inductor_builds_the_token_layers_and_some_maps():
     """All in one graph, since each build takes seconds."""
     torch.compiler.reset()
@@ -147,6 +153,7 @@ def test_inductor_builds_the_token_layers_and_some_maps():
 STRICT = {inspect.getfile(method.build.forward): method.name for method in layers()}.values()
 
 
+@pytest.mark.slow
 @for_layers()
 def test_export_with_a_free_batch_size(name):
     layer, x = trained(name, DIM).eval(), sample(name, 5, 3)[0]
@@ -164,6 +171,7 @@ def test_vmap_gives_per_sample_gradients(name):
     assert_near(torch.vmap(gradient)(x, dy), results(layer, x, dy)[1])
 
 
+@pytest.mark.slow
 @for_layers()
 def test_forward_mode_and_batched_backward_agree_with_float64(name):
     layer, (x, tangent) = trained(name, DIM).eval(), sample(name)
@@ -174,6 +182,7 @@ def test_forward_mode_and_batched_backward_agree_with_float64(name):
     assert_near(pushed, torch.tensordot(expected, tangent.double(), x.dim()))
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(name, reentrant):
@@ -183,6 +192,7 @@ def test_checkpointing(name, reentrant):
     assert_near([leaf.grad for leaf in (x, *learned(layer))], expected[1:])
 
 
+@pytest.mark.slow
 @for_layers()
 def test_meta_device_then_reset_parameters(name):
     with torch.device("meta"):
@@ -206,6 +216,7 @@ def test_device_and_dtype_arguments(name):
     assert all(p.is_meta and p.dtype == torch.bfloat16 for p in layer.parameters())
 
 
+@pytest.mark.slow
 @for_layers()
 def test_state_dict_deepcopy_and_pickle_keep_the_function(name):
     layer, x = trained(name, DIM), sample(name, 3)[0]
@@ -219,6 +230,7 @@ def test_state_dict_deepcopy_and_pickle_keep_the_function(name):
         assert repr(twin) == repr(layer)
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize("shape", [(0,), (2, 0)])
 def test_empty_input_gives_empty_output_and_zero_gradients(name, shape):
@@ -228,6 +240,7 @@ def test_empty_input_gives_empty_output_and_zero_gradients(name, shape):
     assert not any(gradient.any() for gradient in d_parameters)
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize(
     "view",
@@ -247,6 +260,7 @@ def test_strided_input_and_gradient(name, view):
     assert_near(actual, results(layer, x.contiguous(), torch.ones_like(x)), floor=1)
 
 
+@pytest.mark.slow
 @for_layers()
 def test_channels_last_stays_channels_last(name):
     layer, x = trained(name, DIM), torch.randn(2, DIM, 4, DIM)
@@ -256,6 +270,7 @@ def test_channels_last_stays_channels_last(name):
     assert_near(y, layer(x))
 
 
+@pytest.mark.slow
 @for_layers("per_token")
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3), (2, 3, 1, 4)], ids=len)
 def test_ranks_one_to_five(name, shape):
@@ -266,6 +281,7 @@ def test_ranks_one_to_five(name, shape):
     assert_near([y.view(-1, DIM), dx.view(-1, DIM), *d_parameters], expected, floor=1)
 
 
+@pytest.mark.slow
 @for_layers()
 def test_neither_input_nor_incoming_gradient_is_written(name):
     x, dy = sample(name, 4)
@@ -275,6 +291,7 @@ def test_neither_input_nor_incoming_gradient_is_written(name):
     assert torch.equal(dy, dy_before)
 
 
+@pytest.mark.slow
 @for_layers()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -283,6 +300,7 @@ def test_a_token_of_zeros_gives_no_nan(name, dtype, backend):
         assert fresh(name, DIM)(0 * sample(name, 2, dtype=dtype)[0]).eq(0).all()
 
 
+@pytest.mark.slow
 @for_layers()
 def test_bad_input_is_named(name):
     layer, x = bare(name, DIM), sample(name, 2)[0]

@@ -50,6 +50,7 @@ def test_eps_none_is_the_epsilon_of_the_compute_type(dtype):
     assert RMSNorm(16).eps == 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -87,6 +88,7 @@ def test_the_convention_is_an_option_and_never_guessed_from_the_weights():
     assert_near(centred(x), 2 * plain(x))
 
 
+@pytest.mark.slow
 def test_bfloat16_gains_lose_small_steps_unless_zero_centered():
     plain = RMSNorm(8, dtype=torch.bfloat16)
     centred = RMSNorm(8, dtype=torch.bfloat16, zero_centered=True)
@@ -144,6 +146,7 @@ def test_gated_norms_with_the_gate_before_in_groups_or_after():
         assert_near(gradients, torch.autograd.grad(expected, leaves, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"normalized_shape": (3, 4), "zero_centered": True}, {"axis": 1, "bias": True}]
 )

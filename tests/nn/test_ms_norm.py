@@ -21,6 +21,7 @@ def test_memory_sharing_is_exact_with_a_large_eps(name, peer, backend):
     assert_near(actual, exact_results(peer(20, 0.5, False), x, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ms_layernorm", "ms_rmsnorm"])
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("autocast", [False, True])

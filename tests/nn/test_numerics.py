@@ -16,6 +16,7 @@ def backend(request):
         yield
 
 
+@pytest.mark.slow
 @for_methods("fused")
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1e4), (torch.bfloat16, 1e5)], ids=str)
 def test_values_whose_squares_overflow_float16(name, dtype, size):
@@ -39,6 +40,7 @@ def test_a_mean_far_larger_than_the_spread(name, make):
     assert_near(results(layer, x, dy), exact_results(layer, x, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm", "scalenorm", "bhyt"])
 def test_millions_of_values_in_one_row(name):
     x = 3 + torch.rand(2, 3_000_001)
@@ -78,6 +80,7 @@ def test_rms_is_not_the_deviation_and_the_variance_is_biased():
     assert_near(functional.layer_norm(x, eps=0.0), torch.tensor([-1.0, 1.0]))
 
 
+@pytest.mark.slow
 @for_methods("fused")
 @pytest.mark.parametrize("dtype", KERNEL_TYPES, ids=str)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
@@ -90,6 +93,7 @@ def test_nan_and_inf_spread_as_in_float64(name, dtype, poison):
         assert torch.equal(actual.isfinite(), expected.isfinite())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm", "dyt", "seednorm"])
 def test_parameter_gradients_do_not_drift_over_many_half_rows(name):
     layer = trained(name, 16)

@@ -17,6 +17,7 @@ def tensor_of(values, dtype):
     return torch.tensor(values, dtype=dtype if torch.tensor(values).is_floating_point() else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 5e-6)])
 def test_layer_matches_its_vectors(path, dtype, tolerance):

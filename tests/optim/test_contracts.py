@@ -26,6 +26,7 @@ def stepped(name, dtype=torch.float32, steps=2, **options):
     return take_steps(build(name, parameters, **options), parameters, range(steps))
 
 
+@pytest.mark.slow
 @for_optimizers
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_reloaded_optimizer_continues_bit_for_bit(name, dtype):
@@ -127,6 +128,7 @@ def test_closures_and_loss_scaling(name):
     assert_same(scaled, plain)
 
 
+@pytest.mark.slow
 @for_optimizers
 @pytest.mark.parametrize(("size", "slope"), [(1, 0), (0, 1), (0, 0), (1, 1e-30)])
 def test_zeros_give_no_nan(name, size, slope):
@@ -152,6 +154,7 @@ def test_a_diverged_run_goes_on_to_nan_without_an_error(name):
     assert all(x.isnan().all() for x in parameters)
 
 
+@pytest.mark.slow
 @for_optimizers
 def test_no_step_reads_a_value_back(name):
     """A meta tensor has no values, so any reading of one raises."""
@@ -211,6 +214,7 @@ def test_limits_are_named(kind, options, message):
         kind(weights(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", normkit.methods("optimizer"), ids=lambda method: method.name)
 def test_each_record_trains_the_reference_model_at_its_middle_rate(method):
     model, tokens = normkit.lab.GPT(blocks=1, width=16), torch.randint(8, (4, 9))

@@ -153,6 +153,7 @@ def test_a_large_step_has_its_length_in_float32():
     assert x.double().square().mean().item() == pytest.approx(1, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamp", "sinkgd", "conda"])
 def test_transformers_trainer_trains_and_resumes_bit_for_bit(name, tmp_path):
     def train(checkpoint=None):

@@ -118,6 +118,7 @@ def test_nsn_takes_zeros_one_token_and_none_in_float16(x):
     torch.testing.assert_close(nsn_quantize(x).dequantize(), x, rtol=2**-8, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "best_scalar", "limit"), [(1, 0.3634, 0.25), (2, 0.1175, 0.0625)])
 def test_nsn_lies_between_the_best_scalar_quantizer_and_shannons_limit(bits, best_scalar, limit):
     x = torch.randn(4, 128, 128)

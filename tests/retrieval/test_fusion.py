@@ -84,6 +84,7 @@ def ranx(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_fusion_and_metrics_are_those_of_ranx(ranx):
     for metric, values in evaluate_each(LISTS[1], GRADES, METRICS).items():
         assert_allclose(values, ranx[metric.replace("acc", "hit_rate")], err_msg=metric)

@@ -147,6 +147,7 @@ def test_a_planted_hub_stops_winning(make):
     assert evaluate(found, range(60))["acc@1"] < 0.5 < 0.9 < evaluate(corrected, range(60))["acc@1"]
 
 
+@pytest.mark.slow
 def test_no_queries_by_gallery_matrix_is_held(monkeypatch):
     monkeypatch.setattr(neighbours, "_BLOCK_SCORES", 1)
     x = np.random.default_rng(3).normal(size=(3000, 4)).astype(np.float32)

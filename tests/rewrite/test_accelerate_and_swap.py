@@ -29,6 +29,7 @@ class BatchNormAct(nn.BatchNorm2d):
         return self.act(self.drop(super().forward(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, T5LayerNorm, nn.RMSNorm])
 @pytest.mark.parametrize("dtype", KERNEL_TYPES, ids=str)
 @pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16], ids=str)
@@ -96,6 +97,7 @@ def test_calls_that_were_not_probed_go_to_the_original():
     assert details == {"0": "served by the formula"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["seednorm", "gatednorm", "preaffine", "rmsnorm"])
 @pytest.mark.parametrize("source", [LlamaRMSNorm, GemmaRMSNorm, nn.RMSNorm])
 def test_swaps_that_keep_the_function(source, target):
@@ -116,6 +118,7 @@ def test_a_zero_centered_bfloat16_gain_is_widened_and_not_rounded():
     assert model(torch.randn(2, 8).bfloat16()).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [m for m in norms() if not m.further_arguments], ids=lambda method: method.name
 )
@@ -242,6 +245,7 @@ def test_a_users_method_can_be_swapped_in(own_catalogue):
     assert torch.equal(model(x), nn.functional.softsign(x))
 
 
+@pytest.mark.slow
 def test_weight_decay_stays_right_in_the_trainer(tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)
     model = transformers.GPT2LMHeadModel(config)

@@ -77,6 +77,7 @@ def test_one_relu_at_two_places_of_a_sequential_stays_at_the_other(with_example)
     assert torch.equal(model(x), model[2](model[0](x)).relu())
 
 
+@pytest.mark.slow
 def test_a_relu_that_also_serves_the_residual_sum(tmp_path):
     model, x, dy = ready(BasicBlock()), image(), image()
     before = snapshot(model)
@@ -170,6 +171,7 @@ def test_apply_act_false_leaves_the_activation():
     assert torch.equal(model(x), x.relu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_way_of_groupnorm", [False, True])
 def test_an_activation_inside_a_norm_goes_and_its_dropout_stays(by_way_of_groupnorm, tmp_path):
     def build():

@@ -30,6 +30,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_transformers(name):
     row = census.examine(name)
@@ -37,6 +38,7 @@ def test_transformers(name):
     assert max(row[label]["error"] for label in census.REWRITES) < 1e-5
 
 
+@pytest.mark.slow
 def test_cached_generation_after_a_conversion():
     model, prompt = tiny_models.build("gpt2"), torch.randint(300, (1, 5))
     options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
@@ -55,6 +57,7 @@ def test_dinov2_with_the_mask_token_that_the_example_did_not_use():
     assert_near(model(**inputs).last_hidden_state, expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrite", [normkit.accelerate, normkit.fold, normkit.to_rmsnorm])
 def test_a_diffusers_unet(rewrite):
     model = diffusers.UNet2DConditionModel(
@@ -76,6 +79,7 @@ def test_a_diffusers_unet(rewrite):
     assert_near(model(*other).sample, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_padding_that_only_another_image_size_or_a_mask_brings():
     swin = tiny_models.build("swin")
     larger = torch.randn(1, 3, 256, 256)

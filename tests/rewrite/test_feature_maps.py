@@ -18,6 +18,7 @@ def between_convolutions(name, **options):
     return randomized(nn.Sequential(nn.Conv2d(3, 32, 1), layer, nn.Conv2d(32, 4, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_fold_moves_what_it_can_and_keeps_the_function(name):
     model, (example, other) = between_convolutions(name), torch.randn(2, 3, 3, 5, 5)

@@ -42,6 +42,7 @@ def batch_norm(shape, **options):
     return {3: nn.BatchNorm2d, 4: nn.BatchNorm3d}.get(len(shape), nn.BatchNorm1d)(6, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("bias", [False, True])
 def test_batchnorm_into_the_layer_before(name, bias):
@@ -78,6 +79,7 @@ def test_a_weight_between_two_norms_is_computed_in_float64_and_rounded_once():
     assert torch.equal(linear.weight, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "norm", [nn.LayerNorm, nn.RMSNorm, GemmaRMSNorm, normkit.nn.DyT, normkit.nn.ScaleNorm]
 )

@@ -80,6 +80,7 @@ def output(model, x):
         return tensors_in(model(x))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrite", REWRITES)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_function_survives_each_next_step(name, rewrite):
@@ -100,6 +101,7 @@ def test_copies_of_a_traced_model_keep_the_centring():
     assert_near(model.forward(x=x), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rewrite",
     [

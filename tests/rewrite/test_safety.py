@@ -35,6 +35,7 @@ main_rewrites = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_rewrite
 def test_undo_restores_everything_and_a_second_rewrite_is_harmless(rewrite):
     model, example = ready(PreLN(bias=False)).train(), ids()
@@ -51,6 +52,7 @@ def test_undo_restores_everything_and_a_second_rewrite_is_harmless(rewrite):
         assert snapshot(model) == before
 
 
+@pytest.mark.slow
 @main_rewrites
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_result_copies_compiles_exports_and_trains(rewrite, mode):
@@ -169,6 +171,7 @@ def test_weights_that_zero_3_has_emptied_are_not_taken_for_a_width():
     assert "ZeRO-3" in normkit.swap(model, "dyt").skipped["0"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("rewrite", [normkit.fold, normkit.to_rmsnorm])
 def test_quantized_neighbours_are_left_alone(rewrite):
@@ -178,6 +181,7 @@ def test_quantized_neighbours_are_left_alone(rewrite):
     assert torch.equal(model(example), expected)
 
 
+@pytest.mark.slow
 @main_rewrites
 @pytest.mark.filterwarnings("ignore")
 def test_a_peft_model_is_equal_with_its_adapter_on_and_off(rewrite):

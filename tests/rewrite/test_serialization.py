@@ -31,6 +31,7 @@ def checkpoint(tmp_path):
     return tmp_path / "stock"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rewrite",
     [
@@ -54,6 +55,7 @@ def test_any_model_is_restored_into_its_architecture(rewrite, tmp_path):
         normkit.load(tmp_path / "saved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rewrite", "dtype"),
     [
@@ -79,6 +81,7 @@ def test_a_transformers_model_is_rebuilt_alone_and_a_stock_loader_fails(
         type(model).from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_head_that_only_the_configuration_ties_stays_apart(tmp_path):
     model = tiny_models.build("t5")  # Flan-T5's checkpoints are like this
     model.lm_head.weight = nn.Parameter(torch.randn_like(model.shared.weight))
@@ -92,6 +95,7 @@ def test_a_head_that_only_the_configuration_ties_stays_apart(tmp_path):
     assert loaded.decoder.embed_tokens.weight is loaded.shared.weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lacking", "status"), [("embeddings.mask_token", 0), ("embeddings.cls_token", 1)]
 )
@@ -235,6 +239,7 @@ def test_convert_takes_a_task(command, tmp_path):
         assert "either a model" in command(f"convert {arguments} --fold -o other")[2]
 
 
+@pytest.mark.slow
 def test_convert(command, checkpoint, tmp_path):
     original, example = transformers.GPT2LMHeadModel.from_pretrained(checkpoint), ids()
     status, printed, _ = command("convert stock --to-rmsnorm --fold -o out")
@@ -250,6 +255,7 @@ def test_convert(command, checkpoint, tmp_path):
     assert tokenizer("norm").input_ids == [7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -105,6 +105,7 @@ def test_a_mistake_names_its_fix_and_changes_nothing(to, options, message):
     assert model[1] is norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["groupnorm", "evonorm_s0:apply_act=true", nn.GroupNorm])
 @pytest.mark.parametrize(
     ("width", "groups"), [(3, 1), (16, 4), (24, 6), (32, 32), (48, 12), (144, 24), (256, 32)]

@@ -21,6 +21,7 @@ def run_time_centrings(model):
     return sum(note["edit"] == "centre" for note in recipe(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"tied": True}, {"scaled": True}, {"bias": False}], ids=str
 )
@@ -176,6 +177,7 @@ def test_the_compressed_form_is_refused_whole_for_a_tied_head():
     assert snapshot(model) == before
 
 
+@pytest.mark.slow
 def test_the_training_form_follows_the_original_step_for_step():
     model = ready(GPT("layernorm", blocks=2, width=32)).double().train()
     original, batches = copy.deepcopy(model), ids(6, 2, 9)

@@ -216,6 +216,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(read, content, name, cause):
         read(content, name)
 
 
+@pytest.mark.slow
 def test_bombs_and_endless_lines_are_refused(read, monkeypatch):
     monkeypatch.setattr(limits, "_UNPACKED_BYTES", 1 << 20)
     monkeypatch.setattr(limits, "LINE_CHARACTERS", 1000)

@@ -43,6 +43,7 @@ def read_by_others(path):
     return [list(records[0]), *(list(record.values()) for record in records)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_any_text_comes_back_unchanged(tmp_path, suffix):
     generator, pieces = random.Random(0), [*",;|\"\t\n '\\é日😀\u2028", "007", "NA", '""']

@@ -157,6 +157,7 @@ def test_records_may_hold_lists():
     assert read_examples("b.jsonl") == [("a", "7|8", "b, c")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "other", "cause"),
     [
@@ -206,6 +207,7 @@ def test_a_missing_library_is_named(monkeypatch):
         runpy.run_path(lexical.__file__)
 
 
+@pytest.mark.slow
 def test_linking_by_spelling_loads_no_heavy_library():
     script = f"""
         import contextlib, sys, normkit.cli

@@ -45,6 +45,7 @@ def test_the_mix_learns_which_view_to_trust():
     assert Linker(vocabulary, examples=train[:75], **options).evaluate(test).acc_at_1 > 0.95
 
 
+@pytest.mark.slow
 def test_scores_are_calibrated_on_new_rows():
     def rows(count, seed):  # a third of the labels are wrong, which the defaults cannot know
         drawn = garbled(VOCABULARY, count, seed)
@@ -84,6 +85,7 @@ class Distracted(WordVectors):
         return vectors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "state"), [(Distracted, "on"), (WordVectors, "off")])
 def test_whitening_is_on_only_if_held_out_aliases_gain(kind, state):
     words = made_up_words(1000)

@@ -105,6 +105,7 @@ def test_a_threshold_drops_the_matches_below_it(linker):
     assert linker.link(texts, threshold=0.6) == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", [None, WordVectors()], ids=["lexical", "dense"])
 def test_a_match_owes_nothing_to_its_batch(encoder):
     vocabulary = made_up_vocabulary(80)
@@ -117,6 +118,7 @@ def test_a_match_owes_nothing_to_its_batch(encoder):
     assert [m.score for m in together] == pytest.approx([m.score for m in alone], abs=1e-4)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.text(min_size=1).filter(str.split), min_size=1, max_size=6), st.text())
 @example(["J\u030c", "İ" * 1200, "\ud800"], "(AB) and")

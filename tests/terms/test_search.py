@@ -80,6 +80,7 @@ def test_whitening_shrinks_what_synonyms_disagree_on():
     assert accuracy(dense.whiten_within(vectors, entries)(vectors.copy())) > accuracy(vectors) + 0.1
 
 
+@pytest.mark.slow
 def test_faiss_finds_nearly_all_that_the_exact_search_does(monkeypatch):
     pytest.importorskip("faiss")
     vocabulary = made_up_vocabulary(800)

@@ -90,6 +90,7 @@ def accuracy(encoder):
     return evaluate(found, [NAMES.index(id_.lower()) for _, id_ in HELD_OUT])["acc@1"]
 
 
+@pytest.mark.slow
 def test_training_on_aliases_improves_held_out_linking(base, tmp_path):
     losses = train_encoder(
         base, tmp_path, vocabulary=VOCABULARY, examples=TRAIN, epochs=25, lr=1e-2
@@ -101,6 +102,7 @@ def test_training_on_aliases_improves_held_out_linking(base, tmp_path):
     assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
 
 
+@pytest.mark.slow
 def test_titles_and_skills_teach_it_without_any_label(base, tmp_path):
     skills = dict(zip(dict(VOCABULARY), SKILLS, strict=True))
     pairs = [(text, [skills[id_]]) for text, id_ in TRAIN + titles(GRADES[:2], NAMES)]
@@ -148,6 +150,7 @@ def test_a_seed_fixes_the_weights_and_the_callers_state_is_kept(base, tmp_path):
     assert SentenceTransformer(str(tmp_path)).max_seq_length == 32
 
 
+@pytest.mark.slow
 def test_the_reranker_learns_held_out_titles_and_nil(reranker_folder, linker):
     texts = [*(text for text, _ in HELD_OUT), "head pebble"]
     logits = Reranker.load(reranker_folder).score(texts, None, [[[n] for n in NAMES]] * len(texts))

@@ -18,6 +18,7 @@ HARD = (
 TEXTS = st.text(st.sampled_from(HARD) | st.characters(), max_size=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(TEXTS, st.sampled_from(["NFC", "NFD", "NFKC", "NFKD"]), st.booleans(), st.booleans())
 def test_the_edits_give_the_normal_form_and_twice_is_once(text, form, casefold, whitespace):

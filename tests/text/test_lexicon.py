@@ -15,6 +15,7 @@ from normkit.text import Command, Edit, Lexicon, apply_edits
 ENGLISH, CHINESE = Lexicon.load("example:en"), Lexicon.load("example:zh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("letters", "space"), [("abc", " "), ("甲乙丙", "")])
 @settings(max_examples=60)
 @given(data=st.data())
@@ -70,6 +71,7 @@ def test_every_combination_of_synonyms_is_one_command():
         assert (text, command.slots["action"]) == ("关闭客厅电视", "关闭")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lexicon", "words"),
     [

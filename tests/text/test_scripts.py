@@ -56,6 +56,7 @@ def test_a_homophone_keeps_its_vowel_by_its_unicode_name(language):
     assert changed == (set("ሃሓኃኻኣዓሗ") if language == "am" else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_folding_twice_equals_folding_once(language):
     blocks = [(0x600, 0x700), (0xFB50, 0xFE00), (0xFE70, 0xFF00), (0x1200, 0x1380)]

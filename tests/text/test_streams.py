@@ -45,6 +45,7 @@ def pipeline(tmp_path):
     return "--pipeline rules/steps.toml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_files_and_standard_input_read_alike(command, piped, encoding, pack):

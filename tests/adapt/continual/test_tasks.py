@@ -61,6 +61,7 @@ def test_adab2n_equals_batchnorm_on_samples_repeated_by_their_weights():
     assert attached.auxiliary_loss() == 0  # nothing was replayed
 
 
+@pytest.mark.slow
 def test_adab2n_repairs_the_recency_bias_of_running_statistics():
     (x, labels), scores = blobs(), []
     for kappa in (1.0, 0.0):
@@ -104,6 +105,7 @@ def test_checkpointing_changes_nothing(method):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_each_task_is_repaired_and_found_by_its_key_and_none_is_forgotten(tmp_path):
     model, (x, labels) = classifier(nn.LayerNorm), blobs()
     before, inputs = snapshot(model), [x, x + 6 * torch.linspace(-1, 1, WIDTH)]

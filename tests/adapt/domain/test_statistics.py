@@ -59,6 +59,7 @@ def test_adabn_repairs_a_shifted_domain_and_is_undone(damaged):
     assert snapshot(model) == before
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=5))
 def test_exact_adabn_equals_one_batch_however_the_data_is_cut(sizes):
@@ -85,6 +86,7 @@ def test_data_comes_in_any_form(form):
     assert_near([model[1].running_var, model[1].running_mean], torch.var_mean(x, 0, correction=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", FOREIGN)
 def test_other_libraries_batchnorms(norm):
     model, x = ready(nn.Sequential(norm(WIDTH))), 3 + 2 * torch.randn(6, WIDTH, 3, 2)
@@ -108,6 +110,7 @@ class Masked(nn.Module):
         return self.norm(x, real) if self.passes_mask else self.norm(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["masked_batchnorm", "repbn", "prepbn", "powernorm", "unifiednorm", "onlinenorm"]
 )
@@ -134,6 +137,7 @@ def with_running_statistics(family):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", with_running_statistics("feature_map"))
 def test_our_feature_map_layers_get_their_inputs_statistics(method):
     model, x = nn.Sequential(normkit.create(method, 32)), 2 + 3 * torch.randn(6, 32, 3, 3)

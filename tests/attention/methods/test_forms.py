@@ -28,6 +28,7 @@ def decoded(case, tensors, mask, sizes):
     return torch.cat(outputs, -2), state
 
 
+@pytest.mark.slow
 @for_cases(lambda case: case.row)
 @pytest.mark.parametrize(
     ("queries", "keys", "kv_heads", "masking"),
@@ -47,6 +48,7 @@ def test_outputs_and_gradients_equal_the_definition(
         assert_near(actual, expected, 1e-9)
 
 
+@pytest.mark.slow
 @for_cases(lambda case: case.linear and case.any_mask)
 def test_linear_and_quadratic_forms_agree_at_full_size(case):
     tensors, mask = inputs(530, batch=1), torch.rand(1, 1, 1, 530) < 0.9
@@ -58,6 +60,7 @@ def test_linear_and_quadratic_forms_agree_at_full_size(case):
         assert_near(linear, quadratic, 1e-9)
 
 
+@pytest.mark.slow
 @for_cases()
 @pytest.mark.parametrize("sizes", [[1] * 21, [6, 1, 1, 11, 2]], ids=["steps", "pieces"])
 def test_decoding_equals_one_pass_with_gradients(case, sizes, small_pieces):
@@ -92,6 +95,7 @@ def test_padding_may_hold_anything_and_an_empty_row_gives_zeros(case, small_piec
         assert bool(actual[0][0, :, :3].any()) != is_causal
 
 
+@pytest.mark.slow
 @for_cases()
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_half_precision(case, dtype):
@@ -129,6 +133,7 @@ def test_no_tokens_and_no_batch_axis(case):
     )
 
 
+@pytest.mark.slow
 @for_cases(lambda case: case.linear)
 def test_work_and_memory_are_linear_and_the_state_is_constant(case, small_pieces):
     def costs(length):

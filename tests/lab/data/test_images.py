@@ -35,6 +35,7 @@ def shared(tmp_path_factory):
     return stripes(tmp_path_factory.mktemp("images") / "stripes")
 
 
+@pytest.mark.slow
 @pytest.mark.signals
 @pytest.mark.parametrize(("model", "norm"), [("resnet", "groupnorm"), ("vit", "rmsnorm")])
 def test_a_model_learns_the_classes(model, norm, shared, tmp_path):
@@ -49,6 +50,7 @@ def test_a_model_learns_the_classes(model, norm, shared, tmp_path):
     assert Comparison.load(tmp_path).to_dict() == result.to_dict()
 
 
+@pytest.mark.slow
 def test_every_feature_map_norm_runs_in_the_resnet():
     for method in (*normkit.methods("feature_map"), *normkit.methods("token")):
         if method.name != "regionnorm_b":  # it needs a mask
@@ -139,6 +141,7 @@ def test_mixed_sizes_greyscale_and_alpha(tmp_path):
     assert images.describe()["overlap"] == 1
 
 
+@pytest.mark.slow
 def test_unreadable_images_are_listed_and_skipped(shared, tmp_path, command):
     folder = shutil.copytree(shared, tmp_path / "stripes")
     (folder / "down" / "<b>empty.jpg").touch()

@@ -48,6 +48,7 @@ def judge(pictures, **settings):
     return Judge(Images(pictures, 9), chosen, lambda stage: None)
 
 
+@pytest.mark.slow
 def test_a_stopped_search_resumes_to_the_same_file(pictures, finished, tmp_path, monkeypatch):
     fitness, measured = Judge.fitness, []
 
@@ -79,6 +80,7 @@ def test_the_winner_is_a_layer(finished):
     assert model.last.norm.graph == search.winner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anchor", ["resnet", "mobilenet", "efficientnet"])
 def test_each_anchor_learns(pictures, anchor):
     trial = Trial(judge(pictures), anchor, "evonorm:num_groups=2", 0, 12)
@@ -99,6 +101,7 @@ def test_rejection(pictures, graph, settings, reason):
         judge(pictures, max_gradient=100, **settings).fitness(f"evonorm:graph={graph}")
 
 
+@pytest.mark.slow
 def test_ascent_grows_the_gradient_of_a_stable_layer_without_rejecting_it(pictures):
     def length(steps):
         strict = judge(pictures, stability_steps=steps, max_gradient=100)

@@ -70,6 +70,7 @@ def test_a_norm_after_the_mlp_gets_the_mlps_recipe(kind):
         assert set(starts.values()) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.signals
 def test_a_folder_gives_the_model_and_the_tokenizer():
     docs_files.llama(Path("mine"))
@@ -91,6 +92,7 @@ def test_a_folder_gives_the_model_and_the_tokenizer():
         compare("text.txt", **settings)
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_run_in_one_process(command):
     manual = (Path(__file__).parents[3] / "docs" / "scale.md").read_text("utf-8")
     smaller = "--device cpu --precision float32 --steps 1 --seeds 1 --learning-rates 0.01"
@@ -102,6 +104,7 @@ def test_the_manuals_commands_run_in_one_process(command):
         assert (status, "Each variant replaces 3 norms" in table) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_default_rates_fall_with_the_width():
     Path("wide.json").write_text(json.dumps(GPT2 | {"n_embd": 128, "n_inner": 8}), "utf-16")
     settings = SHORT | {"steps": 1, "learning_rates": ()}

@@ -27,6 +27,7 @@ def test_the_result_opens_with_the_choice_its_code_and_its_scale():
     assert headline in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_model_is_not_changed_for_a_lead_within_the_noise():
     advice = simulate({"original": steady(2.003), "other": steady(2)}).recommendation
     assert (advice.variant, advice.code) == ("original", "")

@@ -45,6 +45,7 @@ def resume(**settings):
         return outcomes(compare(output="out", **settings).runs), steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -64,6 +65,7 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(settings):
     assert not CHECKPOINT.parent.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -88,6 +90,7 @@ def test_a_newer_checkpoint_is_refused_and_kept():
     assert CHECKPOINT.exists()
 
 
+@pytest.mark.slow
 def test_overwrite_discards_a_checkpoint_but_not_when_torchrun_restarts(monkeypatch):
     interrupt(**PLAIN)
     assert resume(overwrite=True, **PLAIN)[1] == [1, 2, 3, 4]

@@ -11,6 +11,7 @@ SHAPE = {"blocks": 1, "width": 16, "context": 16}
 QUICK = SHAPE | {"batch_size": 4, "eval_tokens": 64, "steps": 2, "seeds": 1, "progress": False}
 
 
+@pytest.mark.slow
 def test_each_optimizer_has_its_own_grid_and_its_state_is_counted(tmp_path):
     result = compare(optimizers="adamw,sinkgd", output=tmp_path, **QUICK)
     for name in ("adamw", "sinkgd"):
@@ -25,6 +26,7 @@ def test_each_optimizer_has_its_own_grid_and_its_state_is_counted(tmp_path):
     assert f"{result.runs[1]['optimizer_bytes']:,}" in str(Comparison.load(tmp_path))
 
 
+@pytest.mark.slow
 def test_every_optimizer_runs():
     names = [method.name for method in normkit.methods("optimizer")]
     result = compare(optimizers=names, learning_rates=0.01, **QUICK)

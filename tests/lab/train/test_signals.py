@@ -42,6 +42,7 @@ def test_the_curves_are_those_of_the_trained_model_on_its_last_batch(monkeypatch
     assert min(curves["model/variance_fluctuation"]["value"]) > 0
 
 
+@pytest.mark.slow
 def test_measuring_changes_no_run(monkeypatch):
     def losses():
         runs = compare(norms="unifiednorm,onlinenorm", **QUICK).runs

@@ -63,6 +63,7 @@ def test_sizes_form_a_cross_and_are_stored_whole():
     assert {run["blocks"] for run in result.finished} == {1, 2}
 
 
+@pytest.mark.slow
 def test_named_variants_are_those_rows_of_the_grid():
     rows = ["rmsnorm", "post/RMSNorm", "rmsnorm/softmax:qk_norm=head", "ngpt", "none", "original"]
     named = compare(variants=rows, **TINY)

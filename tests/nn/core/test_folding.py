@@ -19,6 +19,7 @@ def trained_gpt(variant):
     return model.eval()
 
 
+@pytest.mark.slow
 @for_methods("affine_in_eval", family="token")
 def test_no_norm_is_left(name):
     model, (example, other) = trained_gpt(name), torch.randint(256, (2, 3, 7))
@@ -76,6 +77,7 @@ def test_a_swapped_in_layer_takes_a_mask_and_the_old_gain():
     assert_near(model.train()[0](x, x[:, 0] > 0), expected)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_runs_the_folded_model(tmp_path):
     model, (example, other) = trained_gpt("unifiednorm"), torch.randint(256, (2, 3, 7))
     expected = model(other)

@@ -17,6 +17,7 @@ def test_every_layer_with_running_statistics_is_tested_here():
     assert {method.name for method in tokens if "batch_statistics" in method.traits} == set(OPTIONS)
 
 
+@pytest.mark.slow
 @for_running
 @in_both_types
 @pytest.mark.parametrize("padding", [0.0, 1e6, torch.nan])
@@ -38,6 +39,7 @@ def test_a_gradient_at_padding_reaches_no_real_token(name, dtype):
         assert_near(dx[mask], step(clean, x, dy, mask)[1][mask])
 
 
+@pytest.mark.slow
 @for_running
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_kernels_with_a_mask_on_several_threads(name, dtype):
@@ -75,6 +77,7 @@ def test_masked_batchnorm_is_torchs_on_the_real_tokens():
     assert_near(state(ours), state(theirs), 1e-6)
 
 
+@pytest.mark.slow
 @for_running
 @pytest.mark.parametrize("form", [torch.Tensor.long, torch.Tensor.float, torch.Tensor.tolist])
 def test_token_mask_equals_passing_the_mask(name, form):
@@ -112,6 +115,7 @@ def test_the_innermost_token_mask_counts_and_a_copy_has_none():
     assert_near([layer.running_mean for layer in layers], means)
 
 
+@pytest.mark.slow
 @for_running
 @pytest.mark.parametrize(
     ("mask", "message"),
@@ -155,6 +159,7 @@ def test_sees_ahead_is_declared_truthfully(name):
     assert not leaks(training=False)
 
 
+@pytest.mark.slow
 @for_running
 def test_a_swapped_transformers_model_ignores_its_padding(name):
     import tiny_models

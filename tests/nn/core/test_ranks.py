@@ -69,6 +69,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_two_ranks_agree_and_equal_one_process(ranks, name, dtype):
     assert all(map(torch.equal, *(outcomes[name, dtype] for outcomes in ranks)))

@@ -305,6 +305,7 @@ def work(rank, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(tmp_path):
     """One test, so that a parallel run starts the ranks once."""
     run_on_two_ranks(__file__, tmp_path)

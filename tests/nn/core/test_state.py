@@ -26,6 +26,7 @@ def outcome(model, inputs):
     return [*(x.grad for x in inputs), *(p.grad for p in model.parameters()), *state(model)]
 
 
+@pytest.mark.slow
 @for_running
 @in_both_types
 @either_checkpoint
@@ -40,6 +41,7 @@ def test_checkpointing_changes_nothing(name, dtype, reentrant, twice):
         assert_near(outcome(checkpointed, [second]), outcome(plain, [first]), floor=1)
 
 
+@pytest.mark.slow
 @for_running
 @either_checkpoint
 @pytest.mark.parametrize("same_input", [False, True])
@@ -61,6 +63,7 @@ def test_checkpointing_with_several_passes_open(name, reentrant, same_input, ord
     assert_near(checkpointed, run(lambda model, x: model(x)), floor=1)
 
 
+@pytest.mark.slow
 @for_running
 @pytest.mark.parametrize("inner", [False, True])
 @either_checkpoint
@@ -85,6 +88,7 @@ def test_a_repeat_that_differs_from_its_first_run_is_refused():
         y.sum().backward()
 
 
+@pytest.mark.slow
 @for_running
 def test_compiled_training_moves_state_as_eager_does(name):
     torch.compiler.reset()
@@ -96,6 +100,7 @@ def test_compiled_training_moves_state_as_eager_does(name):
     assert_near(state(layer), state(eager), 1e-5, floor=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outermost", ["compile", "checkpoint"])
 def test_compiling_with_checkpointing_is_refused_and_the_advice_works(outermost):
     def wrapped(model):
@@ -117,6 +122,7 @@ def test_compiling_with_checkpointing_is_refused_and_the_advice_works(outermost)
         assert_near(outcome(model, [second]), outcome(plain, [first]), 1e-5, floor=1)
 
 
+@pytest.mark.slow
 @for_running
 @in_both_types
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
@@ -130,6 +136,7 @@ def test_a_bad_batch_leaves_no_trace(name, dtype, value):
         step(layer, x, dy)
 
 
+@pytest.mark.slow
 @for_running
 @in_both_types
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])

@@ -50,6 +50,7 @@ def test_in_one_layer_and_in_its_copy(name):
     assert_as_without_fast_paths(copy.deepcopy(layer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("index", [0, 1])
 def test_in_an_encoder_that_drops_the_padding(name, index):

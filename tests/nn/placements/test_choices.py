@@ -20,6 +20,7 @@ NO_GAIN = {"crmsnorm", "ms_layernorm", "ms_rmsnorm", "srmsnorm", "fixnorm", "rep
 NO_GAIN |= {"polynorm"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [method.name for method in normkit.methods("token")])
 def test_any_token_norm_goes_with_any_placement_that_takes_one(norm):
     x = torch.randn(2, 5, 16)
@@ -37,6 +38,7 @@ def test_any_token_norm_goes_with_any_placement_that_takes_one(norm):
         assert type(normkit.create(norm, 16)) in map(type, wrapped.children())
 
 
+@pytest.mark.slow
 def test_compare_crosses_its_lists_and_runs_a_placement_without_a_norm_once(tmp_path):
     settings = {"norms": "rmsnorm,dyt", "placements": "post,hybrid*,ngpt,skipinit,bhyt_block"}
     result = compare(output=tmp_path, **settings, **TINY)
@@ -51,6 +53,7 @@ def test_compare_crosses_its_lists_and_runs_a_placement_without_a_norm_once(tmp_
         compare(output=tmp_path, **settings | {"placements": "post"}, **TINY)
 
 
+@pytest.mark.slow
 def test_the_command_takes_every_causal_attention(tmp_path, monkeypatch):
     names = [method.name for method in normkit.methods("attention") if "causal" in method.traits]
     names += ["softmax:qk_norm=l2", "relu:regularizer=0.1"]
@@ -150,6 +153,7 @@ def test_deepnorm_refuses_weights_that_it_cannot_start():
             placement("deepnorm", 8, blocks=2).wrap(sublayer)
 
 
+@pytest.mark.slow
 def test_a_pair_whose_signal_grows_or_fades_gets_a_note():
     settings = TINY | {"blocks": 8, "norms": "rmsnorm,frozennorm,eln", "placements": "deepnorm"}
     grows, fades = compare(**settings).notices

@@ -52,6 +52,7 @@ def test_branch_norms_make_a_peri_ln_model(llama, tokens):
     assert llama.model.layers[0].mlp.branch_norm.weight.grad.any()
 
 
+@pytest.mark.slow
 def test_both_survive_copying_saving_and_later_rewrites_and_can_be_undone(llama, tokens, tmp_path):
     original = llama(tokens).logits
     changes = [scale_by_depth(llama, where=NORMS), add_branch_norms(llama, tokens, where=BRANCHES)]
@@ -124,6 +125,7 @@ def test_a_container_with_its_own_forward_is_skipped():
     assert "container" in changes.skipped["0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["unifiednorm", "layernorm", "frozennorm"])
 def test_a_bias_folds_through_layernorm_scaling(norm, tokens):
     model = randomized(normkit.lab.GPT(norm, placement="lns", blocks=3, width=16)).eval()

@@ -118,6 +118,7 @@ def test_ngpt_stays_on_the_sphere_through_training():
     assert all((matrices[key] - start[key]).abs().max() > 0.05 for key in matrices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_every_placement_learns_and_resumes_exactly(name):
     def build(seed):
@@ -134,6 +135,7 @@ def test_every_placement_learns_and_resumes_exactly(name):
     assert rest[-1] < first[0] - 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_every_placement_is_causal_and_behaves_like_a_module(name):
     model, tokens = GPT(placement=name, blocks=2, width=16).eval(), torch.randint(256, (2, 12))

@@ -81,6 +81,7 @@ def test_a_half_layer_keeps_its_statistics_in_float32(name, options):
     torch.testing.assert_close(state(half), state(wide), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_compiled_micro_batch_bcn_moves_the_same_statistics():
     layer, (x, dy) = trained("bcn", DIM, estimate=True), torch.randn(2, 1, DIM, 5)
     compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")

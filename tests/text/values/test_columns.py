@@ -23,6 +23,7 @@ def normalized(cells, name="", **options):
     return [step(cell).text for cell in cells]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [

@@ -212,6 +212,7 @@ def read_back(name, text):
     return Fraction(text) * (GRAMS | {"€": 1})[unit]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_each_edit_reads_back_and_a_second_run_changes_nothing(cleaned, tmp_path, seed):
     rows = random_table(random.Random(seed))
