@@ -17,7 +17,7 @@ from normkit._model.inputs import relative_error
 from normkit._model.select import Where, select, skip_reason
 from normkit._model.state import evaluating
 from normkit._model.undo import Journal
-from normkit.errors import NormkitError, OptionError, RewriteError
+from normkit.errors import OptionError, RewriteError
 from normkit.nn.vision.base import ChannelsFirst
 from normkit.rewrite import activations, edits, targets
 from normkit.rewrite.changes import TOLERANCE, Baseline, Changes, coarsest_dtype, transaction
@@ -299,16 +299,18 @@ def hand_over(journal: Journal, site: Site, new: nn.Module, *, copies: bool, tra
 
 
 def _same_function(expected: "_Sample", new: nn.Module, axis: int) -> bool:
-    try:
-        with evaluating(new):
+    with evaluating(new):
+        try:
             actual = [
                 new.forward(x.movedim(expected.axis, axis)).movedim(axis, expected.axis)
                 for x in expected.inputs
             ]
-    except NormkitError:
-        raise
-    except ValueError:  # it takes fewer ranks than the old norm did, as torch's BatchNorm1d does
-        return False
+        except ValueError:
+            # A layer that takes only rows, as torch's BatchNorm1d does, still suits an MLP.
+            if expected.axis != -1:
+                raise
+            new.forward(expected.inputs[0].flatten(0, -2))
+            return False
     error = relative_error(actual, expected.outputs)
     return error <= TOLERANCE[coarsest_dtype(expected.inputs)] / 4
 
