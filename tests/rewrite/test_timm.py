@@ -76,7 +76,9 @@ def test_an_evonorm_replaces_each_norm_that_has_an_activation(name, count):
 def test_vit_with_layer_scale(rewrite):
     options = {"img_size": 64, "depth": 3, "init_values": 0.5}
     model, example, other, expected = build("vit_tiny_patch16_224", **options)
-    assert len(rewrite(model, example).changed) == 7
+    features = model.forward_features(other)
+    assert len(rewrite(model, example).changed) == (6 if rewrite is normkit.fold else 7)
+    assert_near(model.forward_features(other), features, 1e-5)
     assert_near(model(other), expected, 1e-5)
 
 
