@@ -15,6 +15,8 @@ from torch.distributed.fsdp import fully_shard
 import normkit
 from normkit import optim
 
+pytestmark = pytest.mark.slow  # its tests share a run on two processes
+
 NAMES = [*BUILDERS, "tools"]
 
 
@@ -101,7 +103,6 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 @pytest.mark.parametrize("name", NAMES)
 def test_two_ranks_agree_and_equal_one_process(ranks, name, mode):

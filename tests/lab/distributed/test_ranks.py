@@ -35,6 +35,8 @@ from normkit.lab import Comparison, compare
 from normkit.lab.distributed import launching
 from normkit.lab.train.signals import Signals
 
+pytestmark = pytest.mark.slow  # its tests share a run on two processes
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, on the interface lo")
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
@@ -159,7 +161,6 @@ def numbers(run):
     return [run["tune_loss"], run["parameters"], *(value for curve in curves for value in curve)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_return_the_results_of_one_process(folder, name, parallel):
@@ -213,7 +214,6 @@ def test_one_process_goes_on_from_the_checkpoint_of_two(folder, monkeypatch):
     assert "begun with 2 ×" in str(result)
 
 
-@pytest.mark.slow
 def test_torchrun_resumes_in_mid_run_after_a_rank_was_killed(folder):
     assert not Comparison.load(folder / "out").finished
     options = [f"--{k.replace('_', '-')}={v}" for k, v in KILLED.items() if k != "progress"]

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 
+pytestmark = pytest.mark.slow  # its tests share a run on two processes
+
 CASES = [(name, dtype) for name in OPTIONS for dtype in ("float32", "float64")]
 
 
@@ -69,7 +71,6 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_two_ranks_agree_and_equal_one_process(ranks, name, dtype):
     assert all(map(torch.equal, *(outcomes[name, dtype] for outcomes in ranks)))
