@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from normkit._model.inputs import Example, Signature
+from normkit._model.inputs import Example, Signature, is_encoder_decoder
 from normkit._model.masks import Padding
 from normkit.diagnostics.statistics import Grid, Tokens
 from normkit.errors import InputError
@@ -68,7 +68,7 @@ class Batch:
     def unpadded(self, model: nn.Module) -> list["Batch"]:
         """Return each sample as a batch without its padding, or nothing if that cannot be done."""
         mask, whole = self.masks.get(False), self.example
-        two_inputs = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        two_inputs = is_encoder_decoder(model)
         if mask is None or mask.all() or two_inputs or self.sequence_first:
             return []
         if (mask[:, 1:] > mask[:, :-1]).any():  # cutting would move tokens to other positions

@@ -124,7 +124,7 @@ def _absorb_split(
     traced: TracedModel, site: Site, split: Split, absorption: Absorption, keep_features: bool
 ) -> None:
     _require_eval(site)
-    affine = (split.scale.cpu(), split.shift.cpu())
+    affine = (split.scale, split.shift)
     layers = _consumers(traced, site, affine, keep_features)
     if split.centred and any(layer.wiring.groups > 1 for layer in layers):
         raise Blocked("the next layer sees only a group of the channels, and so cannot centre them")
